@@ -1,0 +1,23 @@
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(CLI11 2.4 REQUIRED)
+find_package(hwy 1.3 REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
+find_package(CURL REQUIRED)
+find_package(prometheus-cpp REQUIRED)
+find_path(BEAST_INCLUDE_DIR boost/beast.hpp REQUIRED)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
+
+add_library(beast INTERFACE)
+target_include_directories(beast SYSTEM INTERFACE ${BEAST_INCLUDE_DIR})
+
+if(DUNLIN_TESTS)
+  find_package(GTest REQUIRED)
+  enable_testing()
+endif()

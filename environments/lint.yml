@@ -1,0 +1,10 @@
+# Linters and type checkers. Formatters change between releases, so these are held to one.
+name: dunlin-lint
+channels:
+  - conda-forge
+dependencies:
+  - python >=3.12,<3.14
+  - clang-tools 22.*
+  - ruff 0.16.*
+  - mypy >=2,<3
+  - shellcheck >=0.10

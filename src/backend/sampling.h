@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "base/token.h"
+
+namespace dunlin {
+
+constexpr int kNoLogprobs = -1;
+
+// vLLM's meanings and order: bias, bans, penalties, temperature, min_p, top_k, top_p. Log-probabilities are the
+// model's own, from before all of these. Whoever fills this in checks the ranges.
+struct SamplingParams {
+  float temperature = 1;  // 0 is greedy
+  float top_p = 1;
+  int top_k = 0;  // 0 keeps all
+  float min_p = 0;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  float repetition_penalty = 1;
+  uint64_t seed = 0;
+  std::vector<std::pair<TokenId, float>> logit_bias;
+  int min_tokens = 0;
+  std::vector<TokenId> stop_tokens;  // end the reply; banned until it has min_tokens
+  int logprobs = kNoLogprobs;        // how many of the likeliest tokens to list beside each generated one
+  int prompt_logprobs = kNoLogprobs;
+};
+
+struct TokenLogprob {
+  TokenId token = 0;
+  float logprob = 0;
+};
+
+// A generated or prompt token. The other fields are set only when log-probabilities were asked for.
+struct ScoredToken {
+  TokenId token = 0;
+  float logprob = 0;
+  int rank = 0;                   // 1 for the likeliest token
+  std::vector<TokenLogprob> top;  // likeliest first
+};
+
+}  // namespace dunlin

@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace dunlin {
+
+using TokenId = int32_t;
+
+}  // namespace dunlin

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/config.h"
+#include "checkpoint/weights.h"
+#include "cli/engine_options.h"
+#include "engine/request.h"
+
+namespace dunlin {
+
+// Chooses the device and cache types, plans memory, loads the weights and starts the step loop, logging each choice.
+// Settings that cannot work are refused before any weight is read.
+std::unique_ptr<Generator> start_engine(const EngineOptions& options, const ModelConfig& config,
+                                        const StoredWeights& weights);
+
+}  // namespace dunlin

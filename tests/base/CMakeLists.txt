@@ -1,0 +1,1 @@
+dunlin_test(base SOURCES numbers_test.cc USES dunlin_base)
