@@ -3,7 +3,7 @@ name: dunlin-lint
 channels:
   - conda-forge
 dependencies:
-  - python >=3.12,<3.14
+  - python >=3.11,<3.14
   - clang-tools 22.*
   - ruff 0.16.*
   - mypy >=2,<3
