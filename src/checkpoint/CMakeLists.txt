@@ -1,0 +1,3 @@
+dunlin_library(checkpoint
+  SOURCES checkpoint.cc
+  USES dunlin_base)
