@@ -49,6 +49,7 @@ struct ModelConfig {
   int experts = 0;
   int active_experts = 0;
   float routed_scale = 1;
+  bool routing_bias = false;
 
   bool asks_for_fp8_kv = false;
   GenerationDefaults generation;
