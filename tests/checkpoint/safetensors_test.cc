@@ -1,0 +1,135 @@
+#include "checkpoint/safetensors.h"
+
+#include <unistd.h>
+
+#include <random>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/fixture.h"
+
+namespace dunlin {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+std::string with_length(const std::string& header) {
+  const uint64_t length = header.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header;
+}
+
+int64_t resident_bytes() {
+  int64_t total_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> total_pages >> resident_pages;
+  return resident_pages * getpagesize();
+}
+
+class Safetensors : public FolderTest {
+ protected:
+  std::string refusal(const std::string& content) const {
+    write("model.safetensors", content);
+    return error_of([&] { read_safetensors(folder / "model.safetensors"); });
+  }
+
+  // A Llama whose file has `padding` bytes of a skipped tensor first, and starts its data at an odd address. It is all
+  // holes, but for the last value of the embedding, which is 1.
+  void write_hollow_llama(int vocabulary, int64_t padding) const {
+    write_config(kSmallLlama, json{{"vocab_size", vocabulary}, {"tie_word_embeddings", true}}.dump());
+    json header;
+    int64_t end = 0;
+    const auto add = [&](const std::string& name, const std::vector<int64_t>& shape) {
+      const int64_t begin = end;
+      end += 2 * shape[0] * (shape.size() == 2 ? shape[1] : 1);
+      header["model." + name + ".weight"] = {{"dtype", "BF16"}, {"shape", shape}, {"data_offsets", {begin, end}}};
+    };
+    add("vision_tower.odd", {padding / 2});
+    for (const std::string part : {"q", "k", "v", "o"}) add("layers.0.self_attn." + part + "_proj", {128, 128});
+    add("layers.0.mlp.gate_up_proj", {64, 128});
+    add("layers.0.mlp.down_proj", {128, 32});
+    for (const char* norm : {"norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"}) add(norm, {128});
+    add("embed_tokens", {vocabulary, 128});
+    std::string text = header.dump();
+    text.resize(text.size() | 1, ' ');
+    std::ofstream file(folder / "model.safetensors", std::ios::binary);
+    file << with_length(text);
+    file.seekp(end - 2, std::ios::cur) << "\x80\x3F";
+  }
+};
+
+TEST_F(Safetensors, EveryFactOfTheHeaderIsChecked) {
+  const auto file = [](std::string_view dtype, std::string_view shape, std::string_view offsets, size_t bytes) {
+    return with_length(fmt::format(R"({{"a": {{"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}},
+                                       "b": {{"dtype": "{}", "shape": {}, "data_offsets": {}}}}})",
+                                   dtype, shape, offsets)) +
+           std::string(bytes, 'x');
+  };
+  EXPECT_EQ(refusal(file("F32", "[]", "[4, 8]", 8)), "no error");
+  EXPECT_EQ(refusal(file("F32", "[3, 0]", "[4, 4]", 4)), "no error");
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"", "truncated"},
+      {"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"},
+      {"<!DOCTYPE html>", "not a safetensors file"},
+      {with_length("{}").substr(0, 9), "truncated"},
+      {with_length("[1]"), "not a JSON object"},
+      {with_length(R"({"a": 1})"), "must be an object"},
+      {file("F32", "[]", "[4, 8]", 7), "truncated"},
+      {file("F32", "[]", "[4, 8]", 9), "too long"},
+      {file("F32", "[]", "[2, 6]", 6), "overlaps"},
+      {file("F32", "[]", "[6, 10]", 10), "gap"},
+      {file("F32", "[]", "[8, 4]", 8), "data_offsets[1]"},
+      {file("F32", "[]", "[4]", 8), "two offsets"},
+      {file("F32", "[2]", "[4, 8]", 8), "does not fit F32 [2]"},
+      {file("F32", "[-1]", "[4, 8]", 8), "shape[0]"},
+      {file("F32", "null", "[4, 8]", 8), "shape is null"},
+      {file("U8", "[4294967296, 4294967296]", "[4, 4]", 4), "does not fit"},
+      {file("F33", "[]", "[4, 8]", 8), "F33"},
+  };
+  for (const auto& [content, named] : cases) {
+    EXPECT_THAT(refusal(content), AllOf(HasSubstr("model.safetensors"), HasSubstr(named)));
+  }
+}
+
+TEST_F(Safetensors, DamageGivesAnErrorOrTensorsInsideTheFile) {
+  const std::string intact = with_length(R"({"a":{"dtype":"F16","shape":[2,3],"data_offsets":[0,12]},)"
+                                         R"("b":{"dtype":"U8","shape":[8],"data_offsets":[12,20]}})") +
+                             std::string(20, 'x');
+  std::mt19937 random(1);
+  for (int round = 0; round < 1000; ++round) {
+    std::string content = intact;
+    content[random() % content.size()] = "0129-,]\"\xFF"[random() % 9];
+    if (refusal(content) != "no error") continue;
+    for (const Tensor& tensor : read_safetensors(folder / "model.safetensors")) {
+      EXPECT_LE(tensor.bytes.data() + tensor.bytes.size(), tensor.file->bytes().data() + content.size());
+    }
+  }
+}
+
+TEST_F(Safetensors, NamesCannotSendControlCharactersToTheTerminal) {
+  EXPECT_THAT(refusal(with_length(R"({"\u001b[2J": {"dtype": "\u001b[2J"}})")), testing::Not(HasSubstr("\x1b")));
+}
+
+TEST_F(Safetensors, UnalignedDataPastFourGigabytesIsReadAfterTheCheckpointIsGone) {
+  write_hollow_llama(40, int64_t{5} << 30);
+  const StoredMatrix embedding = open_checkpoint(folder).weights.embedding;
+  std::vector<float> row(128);
+  embedding.read().view.decode_row(39, row);
+  EXPECT_THAT(std::span(row).last(2), testing::ElementsAre(0, 1));
+}
+
+TEST_F(Safetensors, DroppingAMatrixReleasesItsPages) {
+  constexpr int kRows = 1 << 18;
+  constexpr int64_t kBytes = int64_t{kRows} * 256;
+  write_hollow_llama(kRows, 0);
+  const Checkpoint checkpoint = open_checkpoint(folder);
+  LoadedMatrix matrix = checkpoint.weights.embedding.read();
+  int sum = 0;
+  for (int row = 0; row < kRows; ++row) sum += matrix.view.row_codes(row)[255];
+  EXPECT_EQ(sum, 0x3F);
+  const int64_t while_held = resident_bytes();
+  matrix.owner.reset();
+  EXPECT_GT(while_held - resident_bytes(), kBytes * 3 / 4);
+}
+
+}  // namespace
+}  // namespace dunlin
