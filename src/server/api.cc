@@ -1,0 +1,179 @@
+#include "server/api.h"
+
+#include <fmt/ranges.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <strings.h>
+
+#include <algorithm>
+#include <ctime>
+#include <ranges>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "server/openai_answer.h"
+#include "server/openai_request.h"
+
+namespace dunlin {
+namespace {
+
+struct Call {
+  HttpServer& server;
+  ServedModel& model;
+  HttpRequest request;
+  std::shared_ptr<Responder> client;
+
+  void respond(std::string json) const { client->respond({.body = std::move(json)}); }
+
+  Json read_body() const {
+    Json body = parse_request_json(request.body);
+    const std::string name = Field(body)["model"].string().value_or("");
+    if (!name.empty() && std::ranges::count(model.names(), name) == 0) {
+      throw ApiError(404,
+                     fmt::format("The model `{:.200}` does not exist. This server has `{}`", name,
+                                 fmt::join(model.names(), "`, `")),
+                     "model");
+    }
+    return body;
+  }
+};
+
+void health(const Call& call) {
+  if (!call.model.healthy()) throw ApiError(503, "The engine has failed. See the server's log, and restart it");
+  call.client->respond({.content_type = "text/plain"});
+}
+
+void version(const Call& call) { call.respond(R"({"version":")" DUNLIN_VERSION R"("})"); }
+
+void models(const Call& call) {
+  static const std::time_t created = std::time(nullptr);
+  std::vector<std::string> entries;
+  for (const std::string& name : call.model.names()) {
+    entries.push_back(fmt::format(R"({{"id":{},"object":"model","created":{},"owned_by":"dunlin","max_model_len":{}}})",
+                                  json_quoted(name), created, call.model.limits().max_model_len));
+  }
+  call.respond(fmt::format(R"({{"object":"list","data":[{}]}})", fmt::join(entries, ",")));
+}
+
+void metrics(const Call& call) {
+  call.client->respond({.body = call.model.metrics(), .content_type = "text/plain; version=0.0.4; charset=utf-8"});
+}
+
+void tokenize(const Call& call) {
+  const std::vector<TokenId> tokens = read_tokenize_request(Field(call.read_body()), call.model);
+  call.respond(fmt::format(R"({{"count":{},"max_model_len":{},"tokens":[{}]}})", tokens.size(),
+                           call.model.limits().max_model_len, fmt::join(tokens, ",")));
+}
+
+void detokenize(const Call& call) {
+  const Tokenizer& tokenizer = call.model.tokenizer_for("tokens");
+  const int vocab_size = std::max(call.model.limits().vocab_size, tokenizer.vocab_size());
+  const std::vector<TokenId> tokens = Field(call.read_body())["tokens"].required().token_ids(vocab_size);
+  call.respond(fmt::format(R"({{"prompt":{}}})", json_quoted(tokenizer.decode(tokens, false))));
+}
+
+void generate(const Call& call, CompletionRequest completion) {
+  const auto answer = std::make_shared<OpenAiAnswer>(std::move(completion), call.model, call.client);
+  const CompletionRequest& request = answer->request();
+  const AnswerShape& shape = request.shape;
+  // Plain text is written on the event loop, which saves each token a change of thread.
+  const bool is_bulky = shape.echo || shape.token_ids || std::max(shape.logprobs, shape.prompt_logprobs) != kNoLogprobs;
+  const auto run = is_bulky ? &HttpServer::run_on_worker : &HttpServer::run_on_loop;
+  const auto reply = call.model.start(request.prompts, request.options,
+                                      {.schedule = std::bind_front(run, &call.server),
+                                       .on_events = std::bind_front(&OpenAiAnswer::add, answer),
+                                       .arrival = call.request.received});
+  call.client->on_disconnect([reply] { reply->cancel(); });
+  if (shape.stream) call.client->stream("", false);
+}
+
+void complete(const Call& call) { generate(call, read_completion_request(Field(call.read_body()), call.model)); }
+
+void chat(const Call& call) { generate(call, read_chat_request(Field(call.read_body()), call.model)); }
+
+struct Route {
+  std::string_view path;
+  std::string_view method;  // empty for any
+  void (*handle)(const Call&);
+  bool needs_key = true;
+};
+
+// A POST runs on a worker, and the others on the event loop.
+constexpr std::array kRoutes{
+    Route{"/v1/chat/completions", "POST", chat}, Route{"/v1/completions", "POST", complete},
+    Route{"/v1/models", "GET", models},          Route{"/tokenize", "POST", tokenize},
+    Route{"/detokenize", "POST", detokenize},    Route{"/metrics", "GET", metrics},
+    Route{"/version", "GET", version},           Route{"/health", "GET", health, false},
+    Route{"/ping", "", health, false},
+};
+
+template <class Action>
+void answering_errors(Responder& client, const Action& action) {
+  try {
+    action();
+  } catch (const ApiError& error) {
+    client.respond(openai_error(error));
+  } catch (const Error& error) {
+    client.respond(openai_error(ApiError(400, error.what())));
+  } catch (const std::exception& error) {
+    log::error("A request failed: {}", error.what());
+    client.respond(openai_error(ApiError(500, error.what())));
+  }
+}
+
+// Keys are compared by digest, so that the time taken shows neither their bytes nor their length.
+std::array<unsigned char, SHA256_DIGEST_LENGTH> digest_of(std::string_view key) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), digest.data());
+  return digest;
+}
+
+}  // namespace
+
+Api::Api(HttpServer& server, const std::vector<std::string>& api_keys) : server_(server) {
+  for (const std::string& key : api_keys) key_digests_.push_back(digest_of(key));
+  server_.start(
+      {.request =
+           [this](HttpRequest request, const std::shared_ptr<Responder>& client) {
+             answering_errors(*client, [&] { dispatch(std::move(request), client); });
+           },
+       .bad_request = [](int status, const std::string& message) { return openai_error(ApiError(status, message)); }});
+}
+
+Api::~Api() { server_.stop(); }
+
+void Api::serve(std::unique_ptr<ServedModel> model) {
+  model_ = std::move(model);
+  ready_ = true;
+}
+
+void Api::check_key(const HttpRequest& request) const {
+  if (key_digests_.empty()) return;
+  constexpr std::string_view kScheme = "Bearer ";
+  bool known = false;
+  if (strncasecmp(request.authorization.c_str(), kScheme.data(), kScheme.size()) == 0) {
+    const auto given = digest_of(std::string_view(request.authorization).substr(kScheme.size()));
+    for (const auto& key : key_digests_) known |= CRYPTO_memcmp(key.data(), given.data(), given.size()) == 0;
+  }
+  if (!known) throw ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`");
+}
+
+void Api::dispatch(HttpRequest request, const std::shared_ptr<Responder>& client) {
+  const auto route = std::ranges::find(kRoutes, request.path, &Route::path);
+  if (route == kRoutes.end() || route->needs_key) check_key(request);
+  if (route == kRoutes.end()) {
+    throw ApiError(404, fmt::format("There is no route {:.200}. The routes are {}", request.path,
+                                    fmt::join(kRoutes | std::views::transform(&Route::path), ", ")));
+  }
+  if (!route->method.empty() && route->method != request.method) {
+    throw ApiError(405, fmt::format("{} takes {}", route->path, route->method));
+  }
+  if (!ready_) throw ApiError(503, "The model is still loading");
+
+  Call call{server_, *model_, std::move(request), client};
+  if (route->method != "POST") return route->handle(call);
+  server_.run_on_worker(
+      [route, call = std::move(call)] { answering_errors(*call.client, [&] { route->handle(call); }); });
+}
+
+}  // namespace dunlin
