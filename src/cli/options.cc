@@ -1,0 +1,182 @@
+#include "cli/options.h"
+
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cmath>
+#include <ranges>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "cli/chat.h"
+#include "cli/serve.h"
+
+namespace dunlin {
+namespace {
+
+template <class Value>
+using Words = std::vector<std::pair<std::string_view, Value>>;
+
+const Words<CacheChoice> kCacheTypes{{"auto", CacheChoice::kAuto},
+                                     {"bfloat16", CacheChoice::kBf16},
+                                     {"bf16", CacheChoice::kBf16},
+                                     {"fp8", CacheChoice::kFp8},
+                                     {"fp8_e4m3", CacheChoice::kFp8}};
+const Words<Device> kDevices{{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"reference", Device::kReference}};
+const Words<LoadFormat> kLoadFormats{
+    {"auto", LoadFormat::kAuto}, {"safetensors", LoadFormat::kAuto}, {"dummy", LoadFormat::kDummy}};
+
+template <class Value>
+std::string list_words(const Words<Value>& words) {
+  return fmt::to_string(fmt::join(words | std::views::keys, "|"));
+}
+
+template <class Value>
+Value read_word(const std::string& text, const Words<Value>& words) {
+  for (const auto& [word, value] : words) {
+    if (word == text) return value;
+  }
+  fail("must be one of {}, not '{}'", list_words(words), text);
+}
+
+// vLLM's suffixes: k, m, g and t are powers of 1000, and K, M, G and T of 1024.
+uint64_t read_count(std::string_view text, uint64_t least, uint64_t most) {
+  constexpr std::string_view kSuffixes = "kmgtKMGT";
+  const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());
+  const char* end = text.data() + text.size();
+  uint64_t count = 0;
+  bool valid = false;
+  if (suffix == std::string_view::npos) {
+    valid = std::from_chars(text.data(), end, count) == std::from_chars_result{end};
+  } else {
+    double number = 0;
+    valid = std::from_chars(text.data(), end - 1, number, std::chars_format::fixed) == std::from_chars_result{end - 1};
+    number = std::round(number * std::pow(suffix < 4 ? 1000 : 1024, suffix % 4 + 1));
+    valid = valid && number >= 0 && number < 0x1p63;
+    if (valid) count = static_cast<uint64_t>(number);
+  }
+  if (!valid || count < least || count > most)
+    fail("must be a whole number from {} to {}, not '{}'", least, most, text);
+  return count;
+}
+
+int read_int(std::string_view text, int least = 1, int most = INT32_MAX) {
+  return static_cast<int>(read_count(text, least, most));
+}
+
+void read_attention_config(const std::string& text, EngineOptions& options) {
+  const Json config = Json::parse(text, nullptr, false);
+  if (!config.is_object()) fail(R"(must be a JSON object, such as '{{"indexer_kv_dtype": "fp8"}}')");
+  for (const auto& [key, value] : config.get_ref<const Json::object_t&>()) {
+    if (key != "indexer_kv_dtype") fail("has the unknown key '{}'. The only key is indexer_kv_dtype", key);
+    options.indexer_kv_dtype = read_word(value.is_string() ? value.get<std::string>() : value.dump(), kCacheTypes);
+  }
+}
+
+// A flag with one value. `read` throws an Error for a bad one. Where a flag is repeated, the last wins.
+CLI::Option* add_flag(CLI::App& command, const std::string& name, const std::string& form, const std::string& help,
+                      const std::function<void(const std::string&)>& read) {
+  const auto read_all = [name, read](const CLI::results_t& values) {
+    try {
+      for (const std::string& value : values) read(value);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(name + " " + error.what());
+    }
+    return true;
+  };
+  return command.add_option(name, CLI::callback_t(read_all), help)->type_name(form)->take_all();
+}
+
+void add_engine_options(CLI::App& command, EngineOptions& options) {
+  command.add_option("MODEL,--model", options.model, "A checkpoint folder, a Hugging Face id, or builtin:m3-mini")
+      ->capture_default_str();
+  command.add_option("--revision", options.revision, "The branch, tag or commit of a Hugging Face id")
+      ->capture_default_str();
+  add_flag(command, "--load-format", list_words(kLoadFormats),
+           "dummy makes seeded random weights from the config alone",
+           [&](auto& text) { options.load_format = read_word(text, kLoadFormats); });
+  add_flag(command, "--seed", "N", "Seeds dummy weights, and requests that bring no seed", [&](auto& text) {
+    options.seed = read_count(text, 0, UINT64_MAX);
+  })->default_str(std::to_string(options.seed));
+  add_flag(command, "--device", list_words(kDevices), "reference is slow, plain float32", [&](auto& text) {
+    if (text.starts_with("cuda")) fail("cuda is not built yet. Use --device cpu");
+    options.device = read_word(text, kDevices);
+  });
+  add_flag(command, "--threads", "N", "Compute threads (default: all cores allowed to the process)",
+           [&](auto& text) { options.threads = read_int(text, 1, 4096); });
+  add_flag(command, "--max-model-len", "N",
+           "Most tokens of prompt and reply, such as 128k or 128K (default: the most that fit)", [&](auto& text) {
+             options.max_model_len = text == "auto" || text == "-1" ? std::nullopt : std::optional(read_int(text));
+           });
+  add_flag(command, "--max-num-seqs", "N", "Most sequences running at once", [&](auto& text) {
+    options.max_num_seqs = read_int(text, 1, 1 << 16);
+  })->default_str(std::to_string(options.max_num_seqs));
+  add_flag(command, "--max-num-batched-tokens", "N", "Most tokens in one step", [&](auto& text) {
+    options.max_num_batched_tokens = read_int(text, 1, 1 << 20);
+  })->default_str(std::to_string(options.max_num_batched_tokens));
+  add_flag(command, "--kv-cache-dtype", list_words(kCacheTypes), "How keys and values are stored",
+           [&](auto& text) { options.kv_cache_dtype = read_word(text, kCacheTypes); });
+  add_flag(command, "--kv-cache-memory-bytes", "N", "Size of the KV cache, such as 4G (default: from free memory)",
+           [&](auto& text) { options.kv_cache_memory_bytes = read_count(text, 1, uint64_t{1} << 50); });
+  add_flag(command, "--attention-config", "JSON", R"(How index keys are stored: '{"indexer_kv_dtype": "fp8"}')",
+           [&](auto& text) { read_attention_config(text, options); });
+  add_flag(command, "--attention-config.indexer-kv-dtype", list_words(kCacheTypes), "The same, without JSON",
+           [&](auto& text) { options.indexer_kv_dtype = read_word(text, kCacheTypes); });
+}
+
+CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<std::string>& values,
+                      const std::string& help) {
+  return command.add_option(name, values, help)->check([](const std::string& value) {
+    return std::string(value.empty() ? "must not be empty" : "");
+  });
+}
+
+}  // namespace
+
+void add_serve_command(CLI::App& app) {
+  const auto options = std::make_shared<ServeOptions>();
+  CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's HTTP API");
+  add_engine_options(command, options->engine);
+  add_flag(command, "--host", "ADDRESS", "Where to listen; 0.0.0.0 is every interface", [options](auto& text) {
+    if (text.empty()) fail("must not be empty");
+    options->host = text;
+  })->default_str(options->host);
+  add_flag(command, "--port", "N", "0 picks a free port", [options](auto& text) {
+    options->port = read_int(text, 0, 65535);
+  })->default_str(std::to_string(options->port));
+  const std::array lists{
+      add_list(command, "--served-model-name", options->served_names, "The model's names in the API (default: MODEL)"),
+      add_list(command, "--api-key", options->api_keys, "Keys, one of which a request must bring")};
+  command.add_flag("--skip-tokenizer-init", options->skip_tokenizer, "Take and give token ids, with no tokenizer");
+  command.callback([options, lists, &command] {
+    for (const CLI::Option* list : lists) {
+      if (list->count() > 1 && command.count("MODEL") == 0) {
+        throw CLI::ValidationError(list->get_name() + " takes every word that follows it. Put MODEL before it");
+      }
+    }
+    serve(*options);
+  });
+}
+
+void add_chat_command(CLI::App& app) {
+  const auto options = std::make_shared<ChatOptions>();
+  CLI::App& command = *app.add_subcommand("chat", "Talk to a model in the terminal");
+  add_engine_options(command, options->engine);
+  command.add_option("--system-prompt", options->system_prompt, "Instructions that open the conversation");
+  add_flag(command, "--temperature", "X", "0 always takes the likeliest token (default: the model's)",
+           [options](auto& text) {
+             float value = 0;
+             if (!CLI::detail::lexical_cast(text, value) || !(value == 0 || (value >= 0.01F && value <= 1000))) {
+               fail("must be 0, or a number from 0.01 to 1000, not '{}'", text);
+             }
+             options->temperature = value;
+           });
+  add_flag(command, "--max-tokens", "N", "Most tokens in a reply (default: until the context is full)",
+           [options](auto& text) { options->max_tokens = read_int(text); });
+  command.callback([options] {
+    if (!chat(*options)) throw CLI::RuntimeError(1);
+  });
+}
+
+}  // namespace dunlin
