@@ -86,7 +86,7 @@ class FileSource : public WeightSource {
   StoredMatrix matrix(const std::string& module, int rows, int cols) override {
     const std::string canonical = canonical_name(module);
     const MappedMatrix found = locate(module, canonical, rows, cols);
-    check_format(module, found, quantization_.format_of(canonical));
+    check_format(module, canonical, found);
     return {found.view.format, rows, cols, found};
   }
 
@@ -110,9 +110,7 @@ class FileSource : public WeightSource {
     // Some tied checkpoints store the head as well.
     if (config_.tied_embeddings) store_.find("lm_head.weight");
     store_.refuse_unused();
-    if (unquantised_.empty()) return;
-    log::warning("{} matrices, such as {}, are stored in BF16 although quantization_config does not exclude them",
-                 unquantised_.size(), unquantised_.front());
+    if (conflicts_ > 0) log::warning("{}; reading it as stored ({} such matrices)", first_conflict_, conflicts_);
   }
 
  private:
@@ -184,22 +182,26 @@ class FileSource : public WeightSource {
     fail("{} is {}; Dunlin does not support {}. {}", tensor.describe(), tensor.dtype, what, kSupportedFormats);
   }
 
-  // Lists of exclusions are loosely written, and BF16 can be read in only one way, so that alone is let through.
-  void check_format(const std::string& module, const MappedMatrix& found, WeightFormat stated) {
-    if (found.view.format == stated) return;
-    if (found.view.format != WeightFormat::kBf16) {
-      fail(
-          "{}: {} is stored as {}, but config.json's quantization_config makes it {}; restore the checkpoint's own "
-          "config.json",
-          found.code_file->name(), module, name_of(found.view.format), name_of(stated));
+  // The tensors say beyond doubt how to read them, and lists of exclusions are loosely written. So a format that the
+  // config rules out is refused, and a lesser disagreement is reported.
+  void check_format(const std::string& module, const std::string& canonical, const MappedMatrix& found) {
+    const WeightFormat stated = quantization_.format_of(canonical);
+    const WeightFormat stored = found.view.format;
+    if (stored == stated) return;
+    const std::string conflict =
+        fmt::format("{}: {} is stored as {}, but config.json's quantization_config makes it {}",
+                    found.code_file->name(), module, name_of(stored), name_of(stated));
+    if (stored != WeightFormat::kBf16 && stored != quantization_.permitted_format(canonical)) {
+      fail("{}; restore the checkpoint's own config.json", conflict);
     }
-    unquantised_.push_back(module);
+    if (conflicts_++ == 0) first_conflict_ = conflict;
   }
 
   TensorStore store_;
   const ModelConfig& config_;
   const Quantization& quantization_;
-  std::vector<std::string> unquantised_;
+  int conflicts_ = 0;
+  std::string first_conflict_;
 };
 
 }  // namespace

@@ -46,13 +46,16 @@ bool read_fp8_kv(const Setting& settings) {
   return false;
 }
 
-// An entry for a fused matrix stands for both of its halves.
-std::vector<std::string> modules_named(std::string_view entry) {
-  std::string gate = canonical_name(entry);
-  std::string up = gate;
-  if (!replace_first(gate, "gate_up_proj", "gate_proj")) return {gate};
-  replace_first(up, "gate_up_proj", "up_proj");
-  return {gate, up};
+bool is_expert(std::string_view module) { return module.find(".experts.") != std::string_view::npos; }
+
+// Whether `test` holds for the module, or for the fused matrix that transformers would make it half of. Lists that name
+// fused matrices mean the dense and shared ones: routed experts are quantised apart.
+template <class Test>
+bool by_either_name(const std::string& module, Test test) {
+  std::string fused = module;
+  const bool is_half =
+      replace_first(fused, ".gate_proj", ".gate_up_proj") || replace_first(fused, ".up_proj", ".gate_up_proj");
+  return test(module) || (is_half && !is_expert(module) && test(fused));
 }
 
 // "a.b.c" gives "a.b", and "a" gives "".
@@ -65,11 +68,9 @@ std::string_view parent_of(std::string_view name) {
 std::string regex_as_glob(std::string pattern) {
   if (pattern.starts_with('^')) pattern.erase(0, 1);
   if (!replace_first(pattern, "$", "")) pattern += ".*";
-  while (replace_first(pattern, "\\.", ".")) {
-  }
   std::string glob;
   for (size_t at = 0; at < pattern.size(); ++at) {
-    if (pattern.compare(at, 2, ".*") != 0) glob += pattern[at];
+    if (pattern[at] != '\\' && pattern.compare(at, 2, ".*") != 0) glob += pattern[at];
   }
   return glob;
 }
@@ -121,7 +122,12 @@ void Quantization::read_modelopt(const Setting& settings) {
     if (is_skippable(canonical_name(entry) + '.')) continue;
     const Setting layer = layers[entry];
     const WeightFormat format = read_algorithm(layer["quant_algo"], layer["group_size"]);
-    for (std::string& module : modules_named(entry)) listed_[std::move(module)] = format;
+    std::string module = canonical_name(entry);
+    if (replace_first(module, ".gate_up_proj", ".up_proj")) {
+      listed_[module] = format;
+      replace_first(module, ".up_proj", ".gate_proj");
+    }
+    listed_[std::move(module)] = format;
   }
 }
 
@@ -129,39 +135,48 @@ void Quantization::read_exclusions(const Setting& list) {
   for (const Setting& item : list.items()) {
     const std::string& entry = item.text();
     if (entry.size() > 1024) item.refuse("it is too long for the name of a module");
-    for (std::string& name : modules_named(entry.starts_with("re:") ? regex_as_glob(entry.substr(3)) : entry)) {
-      if (name.find('*') == std::string::npos) {
-        excluded_names_.insert(std::move(name));
-      } else {
-        excluded_globs_.push_back(std::move(name));
-      }
+    std::string name = canonical_name(entry.starts_with("re:") ? regex_as_glob(entry.substr(3)) : entry);
+    if (name.find('*') == std::string::npos) {
+      excluded_names_.insert(std::move(name));
+    } else {
+      excluded_globs_.push_back({name.substr(0, name.find_first_of("*?[")), name});
     }
   }
   if (excluded_globs_.size() > kMaxGlobs) list.refuse(fmt::format("it may have at most {} patterns", kMaxGlobs));
 }
 
 // Names may be shortened at either end, but only by whole parts: "gate" does not exclude "gate_proj".
-bool Quantization::excludes(const std::string& module) const {
+bool Quantization::excluded_by_name(std::string_view module) const {
   for (std::string_view owner = module; !owner.empty(); owner = parent_of(owner)) {
     for (size_t start = 0; start < owner.size(); start = std::min(owner.find('.', start), owner.size()) + 1) {
       if (excluded_names_.contains(owner.substr(start))) return true;
     }
   }
+  return false;
+}
+
+bool Quantization::excluded_by_glob(const std::string& module) const {
   const std::string wrapped = "model." + module;
-  return std::ranges::any_of(excluded_globs_, [&](const std::string& glob) {
-    if (!module.starts_with(std::string_view(glob).substr(0, glob.find_first_of("*?[")))) return false;
-    return fnmatch(glob.c_str(), (glob.starts_with('*') ? wrapped : module).c_str(), 0) == 0;
+  return std::ranges::any_of(excluded_globs_, [&](const Glob& glob) {
+    return module.starts_with(glob.literal_start) &&
+           fnmatch(glob.pattern.c_str(), (glob.literal_start.empty() ? wrapped : module).c_str(), 0) == 0;
   });
 }
 
-WeightFormat Quantization::format_of(const std::string& module) const {
+WeightFormat Quantization::permitted_format(const std::string& module) const {
   for (std::string_view owner = module; !owner.empty(); owner = parent_of(owner)) {
     if (const auto found = listed_.find(owner); found != listed_.end()) return found->second;
   }
-  const WeightFormat format = module.find(".experts.") == std::string::npos ? usual_ : experts_;
   // These schemes quantise linear layers only, so their lists need not name the embedding.
-  if (format == WeightFormat::kBf16 || module == "embed_tokens" || excludes(module)) return WeightFormat::kBf16;
-  return format;
+  if (module == "embed_tokens" || by_either_name(module, [&](const auto& name) { return excluded_by_name(name); })) {
+    return WeightFormat::kBf16;
+  }
+  return is_expert(module) ? experts_ : usual_;
+}
+
+WeightFormat Quantization::format_of(const std::string& module) const {
+  const bool excluded = by_either_name(module, [&](const auto& name) { return excluded_by_glob(name); });
+  return excluded ? WeightFormat::kBf16 : permitted_format(module);
 }
 
 }  // namespace dunlin

@@ -139,7 +139,7 @@ TEST_F(Config, ExclusionsMatchWholePartsOfNamesInEitherSpelling) {
     return formats(quantised(fmt::format(R"({{"quant_algo": "NVFP4", "ignore": {}}})", list)).weights);
   };
   EXPECT_THAT(with(R"(["gate", "proj", "layers.10"])"), ElementsAre(kNvfp4, kNvfp4, kNvfp4, kNvfp4, kNvfp4, kBf16));
-  EXPECT_THAT(with(R"(["lm_head", "model.language_model.layers.1.self_attn*", "*shared_experts.gate_up_proj"])"),
+  EXPECT_THAT(with(R"(["lm_head", "model.language_model.layers.1.self_attn*", "*gate_up_proj"])"),
               ElementsAre(kBf16, kBf16, kBf16, kNvfp4, kNvfp4, kBf16));
   EXPECT_THAT(with(R"(["language_model.model.layers.1.block_sparse_moe.experts", "re:.*\\.q_proj$"])"),
               ElementsAre(kNvfp4, kBf16, kNvfp4, kNvfp4, kBf16, kBf16));
