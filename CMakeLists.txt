@@ -14,7 +14,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-foreach(folder base checkpoint text backend model engine server bench cli)
+foreach(folder base io checkpoint text backend model engine server bench cli)
   if(EXISTS ${CMAKE_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
     add_subdirectory(src/${folder})
   endif()
