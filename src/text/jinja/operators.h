@@ -1,0 +1,33 @@
+#pragma once
+
+#include "text/jinja/value.h"
+
+// What the operators of a template do. Each throws an Error where Python raises one.
+namespace dunlin::jinja {
+
+enum class Operator {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kFloorDivide,
+  kModulo,
+  kPower,
+  kConcatenate,
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kGreater,
+  kGreaterEqual,
+  kIn,
+  kNotIn,
+};
+
+Value apply(Operator op, const Value& left, const Value& right);
+
+Value negate(const Value& value);
+
+bool less(const Value& left, const Value& right);
+
+}  // namespace dunlin::jinja

@@ -1,0 +1,53 @@
+// Lets the differential tests call the text library: one JSON request a line in, one JSON answer a line out.
+#include <iostream>
+#include <map>
+#include <string>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "text/chat_template.h"
+#include "text/nfc.h"
+#include "text/tokenizer.h"
+
+namespace dunlin {
+namespace {
+
+const Tokenizer& tokenizer(const std::string& folder) {
+  static std::map<std::string, Tokenizer> loaded;
+  if (!loaded.contains(folder)) loaded.emplace(folder, Tokenizer::load(folder));
+  return loaded.at(folder);
+}
+
+Json answer(const Json& request) {
+  const std::string call = request.at("call"), folder = request.value("folder", ""), text = request.value("text", "");
+  const bool special = request.value("special", false);
+  if (call == "encode") return tokenizer(folder).encode(text, special);
+  if (call == "decode") return tokenizer(folder).decode(request.at("ids").get<std::vector<TokenId>>(), !special);
+  if (call == "describe") {
+    const Tokenizer& described = tokenizer(folder);
+    return {described.base_vocab_size(), described.vocab_size(), described.eos_token().value_or(-1)};
+  }
+  if (call == "nfc") {
+    std::string buffer;
+    return to_nfc(text, buffer);
+  }
+  const ChatTemplate chat =
+      folder.empty() ? ChatTemplate::from_source(text, "test") : ChatTemplate::load(folder).value();
+  return chat.render(request.at("variables"), request.value("continue_final_message", false));
+}
+
+}  // namespace
+}  // namespace dunlin
+
+int main() {  // NOLINT(bugprone-exception-escape): a crash fails the test
+  std::ios::sync_with_stdio(false);
+  for (std::string line; std::getline(std::cin, line);) {
+    dunlin::Json reply;
+    try {
+      reply["result"] = dunlin::answer(dunlin::Json::parse(line));
+    } catch (const dunlin::Error& error) {
+      reply = {{"error", error.what()}};
+    }
+    std::cout << reply << '\n' << std::flush;
+  }
+}
