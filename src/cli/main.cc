@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/log.h"
+#include "cli/bench.h"
 #include "cli/options.h"
 
 namespace {
@@ -25,6 +26,7 @@ int run(int argc, char** argv) {
   app.require_subcommand(0, 1);
   dunlin::add_serve_command(app);
   dunlin::add_chat_command(app);
+  dunlin::add_bench_command(app);
   try {
     app.parse(read_arguments(argc, argv));
     if (app.get_subcommands().empty()) throw CLI::CallForHelp();

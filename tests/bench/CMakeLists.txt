@@ -1,0 +1,1 @@
+dunlin_test(bench SOURCES bench_test.cc USES dunlin_bench)
