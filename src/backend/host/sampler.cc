@@ -1,0 +1,140 @@
+#include "backend/host/sampler.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "base/numbers.h"
+
+namespace dunlin::host {
+namespace {
+
+// Far from every real logit, yet finite, also after a subtraction.
+constexpr float kLogitBound = 1e30F;
+// A token this much less likely than the best is never drawn; all of them together weigh under 2^-22.
+constexpr float kNegligibleWeight = 0x1p-40F;
+
+bool adjusts_logits(const Slot& slot) {
+  return slot.penalised() || !slot.sampling.logit_bias.empty() || slot.reply_length() < slot.sampling.min_tokens;
+}
+
+void adjust(std::span<float> logits, const Slot& slot) {
+  const SamplingParams& params = slot.sampling;
+  for (const auto& [token, bias] : params.logit_bias) logits[token] += bias;
+  for (const auto& [token, count] : slot.reply_counts) {
+    float logit = logits[token];
+    logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
+    logit -= params.frequency_penalty * static_cast<float>(count) + (count > 0 ? params.presence_penalty : 0);
+    logits[token] = std::clamp(logit, -kLogitBound, kLogitBound);
+  }
+  if (slot.reply_length() < params.min_tokens) {
+    for (const TokenId token : params.stop_tokens) logits[token] = -2 * kLogitBound;
+  }
+}
+
+// Ties go to the lower id.
+std::vector<TokenLogprob> likeliest(std::span<const float> logits, size_t count) {
+  std::vector<TokenLogprob> top;
+  for (size_t token = 0; count > 0 && token < logits.size(); ++token) {
+    if (top.size() == count && logits[token] <= top.back().logprob) continue;
+    if (top.size() == count) top.pop_back();
+    const auto place = std::ranges::upper_bound(top, logits[token], std::greater(), &TokenLogprob::logprob);
+    top.insert(place, {static_cast<TokenId>(token), logits[token]});
+  }
+  return top;
+}
+
+}  // namespace
+
+RowOutput Sampler::next(std::span<float> logits, const Slot& slot, int position) {
+  const int vocabulary = static_cast<int>(logits.size());
+  const float maximum = math_.maximum(logits.data(), vocabulary);
+  if (std::isnan(maximum)) return {.finite = false};
+
+  const bool known = std::cmp_less(position + 1, slot.tokens.size());
+  ScoredToken scored{.token = known ? slot.tokens[position + 1] : choose(logits, maximum, slot)};
+  const int listed = known ? slot.sampling.prompt_logprobs : slot.sampling.logprobs;
+  if (listed == kNoLogprobs) return {scored};
+
+  weights_.resize(vocabulary);
+  const float normaliser = std::log(math_.exponentiate(logits.data(), vocabulary, maximum, 1, weights_.data()));
+  const float own = logits[scored.token];
+  scored.logprob = own - maximum - normaliser;
+  scored.rank = 1 + static_cast<int>(std::ranges::count_if(logits, [own](float logit) { return logit > own; }));
+  scored.top = likeliest(logits, listed);
+  for (TokenLogprob& entry : scored.top) entry.logprob = entry.logprob - maximum - normaliser;
+  return {std::move(scored)};
+}
+
+TokenId Sampler::choose(std::span<float> logits, float maximum, const Slot& slot) {
+  const SamplingParams& params = slot.sampling;
+  const int vocabulary = static_cast<int>(logits.size());
+  if (adjusts_logits(slot)) {
+    adjusted_.assign(logits.begin(), logits.end());
+    logits = adjusted_;
+    adjust(logits, slot);
+    maximum = math_.maximum(logits.data(), vocabulary);
+  }
+  const auto best = [&] { return static_cast<TokenId>(std::ranges::find(logits, maximum) - logits.begin()); };
+  if (params.temperature < std::numeric_limits<float>::min()) return best();
+
+  weights_.resize(vocabulary);
+  math_.exponentiate(logits.data(), vocabulary, maximum, 1 / params.temperature, weights_.data());
+  float floor = std::max(params.min_p, kNegligibleWeight);
+  if (params.top_k > 0 && params.top_k < vocabulary) floor = cutoff(floor, Measure::kCount, params.top_k);
+  if (params.top_p < 1) floor = cutoff(floor, Measure::kMass, params.top_p);
+
+  // Sums by groups, so that the long pass has no chain of dependent additions.
+  constexpr int kGroup = 64;
+  const auto kept = [&](int token) { return weights_[token] >= floor ? weights_[token] : 0; };
+  candidates_.assign(divide_up(vocabulary, kGroup), 0);
+  for (int first = 0; first < vocabulary; first += kGroup) {
+    float sum = 0;
+    for (int token = first; token < std::min(first + kGroup, vocabulary); ++token) sum += kept(token);
+    candidates_[first / kGroup] = sum;
+  }
+  const uint64_t bits = random_bits(random_bits(params.seed, 0), slot.reply_length());
+  double left =
+      static_cast<double>(bits >> 11) * 0x1p-53 * std::accumulate(candidates_.begin(), candidates_.end(), 0.0);
+  int group = 0;
+  for (; std::cmp_less(group, candidates_.size()) && left >= candidates_[group]; ++group) left -= candidates_[group];
+  for (int token = group * kGroup; token < vocabulary; ++token) {
+    left -= kept(token);
+    if (left < 0) return token;
+  }
+  return best();  // rounding left the draw just past the end
+}
+
+// Among the weights from `floor` up, taken in falling order: the one at which their count reaches `target`, or their
+// mass reaches that share of the whole. Weights equal to it are kept too. A histogram leaves only one bucket to sort.
+float Sampler::cutoff(float floor, Measure measure, double target) {
+  constexpr int kShift = 19;  // sixteen buckets to an octave
+  constexpr auto bucket_of = [](float weight) { return std::bit_cast<uint32_t>(weight) >> kShift; };
+  const auto amount = [measure](float weight) { return measure == Measure::kCount ? 1.0 : weight; };
+
+  std::array<double, bucket_of(2.0F)> buckets{};
+  for (const float weight : weights_) {
+    if (weight >= floor) buckets[bucket_of(weight)] += amount(weight);
+  }
+  if (measure == Measure::kMass) target *= std::accumulate(buckets.begin(), buckets.end(), 0.0);
+  uint32_t bucket = bucket_of(1.0F);
+  for (; bucket > 0 && buckets[bucket] < target; --bucket) target -= buckets[bucket];
+
+  candidates_.clear();
+  for (const float weight : weights_) {
+    if (bucket_of(weight) == bucket && weight >= floor) candidates_.push_back(weight);
+  }
+  std::ranges::sort(candidates_, std::greater());
+  for (const float weight : candidates_) {
+    target -= amount(weight);
+    if (target <= 0) return weight;
+  }
+  return candidates_.empty() ? floor : candidates_.back();
+}
+
+}  // namespace dunlin::host

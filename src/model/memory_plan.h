@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "backend/backend.h"
+#include "checkpoint/config.h"
+#include "checkpoint/weights.h"
+
+namespace dunlin {
+
+struct MemoryRequest {
+  uint64_t usable_bytes = 0;
+  CacheFormat kv_format = CacheFormat::kBf16;
+  CacheFormat index_format = CacheFormat::kBf16;
+  int max_sequences = 0;
+  int max_step_rows = 0;
+  std::optional<int> max_model_len;
+  std::optional<uint64_t> cache_bytes;
+};
+
+struct MemoryPlan {
+  BackendPlan backend;
+  int max_step_outputs = 0;
+  int max_model_len = 0;
+  uint64_t weight_bytes = 0;
+  uint64_t scratch_bytes = 0;  // an upper bound
+};
+
+// Sizes everything from shapes alone. Throws an Error that names the setting to change if something cannot fit.
+MemoryPlan plan_memory(const ModelConfig& config, const StoredWeights& weights, const MemoryRequest& request);
+
+}  // namespace dunlin
