@@ -1,0 +1,144 @@
+#include <gmock/gmock.h>
+
+#include <numeric>
+#include <utility>
+
+#include "backend/subjects.h"
+
+namespace dunlin::suite {
+namespace {
+
+using testing::ElementsAre;
+
+std::map<std::string, Subject> samplers() {
+  auto subjects = cpu_subjects();
+  subjects["reference"] = {reference, 0};
+  return subjects;
+}
+
+// Gives the same logits to a sequence, step after step.
+StepResult generate(const Subject& subject, const std::vector<float>& logits, const SamplingParams& params, int count,
+                    const std::vector<TokenId>& tokens = {0}, int prompt_length = 1) {
+  const auto backend = subject.make(plan_for_rows(1, 32));
+  const auto tensor = backend->make_tensor(1, static_cast<int>(logits.size()));
+  Step step{{{0, tokens, prompt_length, static_cast<int>(tokens.size()) - 1, params}},
+            std::vector<PageGrant>(count / kPageTokens + 2),
+            {{0, 1, 1}}};
+  StepResult outputs;
+  for (int i = 0; i < count; ++i, step.starts.clear(), step.grants.clear()) {
+    backend->begin_step(step);
+    backend->write(*tensor, logits);
+    backend->sample(*tensor);
+    outputs.push_back(backend->finish_step().at(0));
+  }
+  return outputs;
+}
+
+std::vector<TokenId> tokens_of(const StepResult& outputs) {
+  std::vector<TokenId> tokens;
+  for (const RowOutput& output : outputs) tokens.push_back(output.token.token);
+  return tokens;
+}
+
+// The definition, by sorting.
+std::vector<double> probabilities(const std::vector<float>& logits, const SamplingParams& params) {
+  std::vector<int> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](int a, int b) { return logits[a] > logits[b]; });
+  std::vector<double> weights(logits.size());
+  for (int rank = 0; std::cmp_less(rank, order.size()) && (params.top_k == 0 || rank < params.top_k); ++rank) {
+    const double weight = std::exp((logits[order[rank]] - logits[order[0]]) / params.temperature);
+    if (weight >= params.min_p) weights[order[rank]] = weight;
+  }
+  const double needed = params.top_p * std::accumulate(weights.begin(), weights.end(), 0.0);
+  double mass = 0;
+  for (const int token : order) {
+    if (mass >= needed) weights[token] = 0;
+    mass += weights[token];
+  }
+  for (double& weight : weights) weight /= mass;
+  return weights;
+}
+
+TEST(Sampler, DrawsFromTheFilteredDistribution) {
+  constexpr int kDraws = 3000;
+  const std::vector<float> logits = Random(1).normal(139, 2);
+  const std::vector<SamplingParams> cases{{},
+                                          {.temperature = 0.5, .top_p = 0.9},
+                                          {.temperature = 3, .top_k = 7},
+                                          {.min_p = 0.1},
+                                          {.temperature = 2, .top_p = 0.6, .top_k = 20, .min_p = 0.02},
+                                          {.top_p = 1e-6},
+                                          {.temperature = 1e-30}};
+  for (const auto& [name, subject] : samplers()) {
+    for (const SamplingParams& params : cases) {
+      const std::vector<TokenId> drawn = tokens_of(generate(subject, logits, params, kDraws));
+      const std::vector<double> expected = probabilities(logits, params);
+      for (TokenId token = 0; std::cmp_less(token, logits.size()); ++token) {
+        const double mean = kDraws * expected[token];
+        EXPECT_NEAR(std::ranges::count(drawn, token), mean, mean == 0 ? 0 : 2 + 4.5 * std::sqrt(mean))
+            << name << ", case " << &params - cases.data() << ", token " << token;
+      }
+    }
+  }
+}
+
+TEST(Sampler, DrawsDependOnlyOnTheSeedAndThePlaceInTheReply) {
+  const std::vector<float> logits = Random(2).normal(500);
+  const Subject subject{reference, 0};
+  const std::vector<TokenId> whole = tokens_of(generate(subject, logits, {.seed = 5}, 4));
+  EXPECT_THAT(tokens_of(generate(subject, logits, {.seed = 5}, 2, {9, 9, whole[0], whole[1]}, 2)),
+              ElementsAre(whole[2], whole[3]));
+  EXPECT_NE(tokens_of(generate(subject, logits, {.seed = 6}, 4)), whole);
+}
+
+TEST(Sampler, AppliesPenaltiesBiasAndBans) {
+  const std::vector<float> logits{4, 3.5, 2.2, -1, 1};
+  for (const auto& entry : samplers()) {
+    const auto greedy = [&](SamplingParams params, const std::vector<TokenId>& tokens = {0}) {
+      params.temperature = 0;
+      return tokens_of(generate(entry.second, logits, params, 4, tokens));
+    };
+    EXPECT_THAT(greedy({}), ElementsAre(0, 0, 0, 0));
+    // Presence and frequency count the reply only; repetition also the prompt.
+    EXPECT_THAT(greedy({.presence_penalty = 2}), ElementsAre(0, 1, 2, 0));
+    EXPECT_THAT(greedy({.frequency_penalty = 0.3}), ElementsAre(0, 0, 1, 0));
+    EXPECT_THAT(greedy({.frequency_penalty = 0.3}, {0, 0, 0}), ElementsAre(1, 0, 1, 0));
+    EXPECT_THAT(greedy({.repetition_penalty = 2}), ElementsAre(1, 2, 0, 0));
+    EXPECT_THAT(greedy({.repetition_penalty = 1e-40}), ElementsAre(0, 0, 0, 0));
+    EXPECT_THAT(greedy({.logit_bias = {{3, 6}}}), ElementsAre(3, 3, 3, 3));
+    EXPECT_THAT(greedy({.min_tokens = 2, .stop_tokens = {0, 1}}), ElementsAre(2, 2, 0, 0));
+  }
+}
+
+TEST(Sampler, ReportsTheModelsOwnLogprobs) {
+  const std::vector<float> logits = Random(3).normal(200064, 3);
+  const std::vector<double> expected = probabilities(logits, {});
+  const auto best = static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
+  for (const auto& [name, subject] : samplers()) {
+    const SamplingParams params{.temperature = 0.1, .logit_bias = {{200063, 100}}, .logprobs = 3};
+    const ScoredToken scored = generate(subject, logits, params, 1)[0].token;
+    EXPECT_EQ(scored.token, 200063);
+    EXPECT_NEAR(scored.logprob, std::log(expected[200063]), 1e-5) << name;
+    EXPECT_EQ(scored.rank, std::ranges::count_if(logits, [&](float logit) { return logit >= logits[200063]; }));
+    ASSERT_EQ(scored.top.size(), 3);
+    EXPECT_EQ(scored.top[0].token, best);
+    EXPECT_NEAR(scored.top[2].logprob, std::log(expected[scored.top[2].token]), 1e-5);
+    EXPECT_EQ(std::ranges::count_if(logits, [&](float logit) { return logit > logits[scored.top[2].token]; }), 2);
+  }
+}
+
+TEST(Sampler, FlagsEveryNonFiniteLogit) {
+  for (const auto& [name, subject] : samplers()) {
+    for (const float bad : {NAN, INFINITY, -INFINITY}) {
+      for (const int place : {0, 17, 36}) {
+        std::vector<float> logits(37);
+        logits[place] = bad;
+        EXPECT_FALSE(generate(subject, logits, {.temperature = 0}, 1)[0].finite) << name << " " << bad << " " << place;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace dunlin::suite
