@@ -66,8 +66,8 @@ TEST(ReplyStream, ReadsTheSameHoweverTheBytesAreCut) {
       "data: {\"choices\":[{\"text\":\"\"}],\"usage\":null}\r\n\r\n: ping\n\n\n"
       "data:{\"choices\":[{\"text\":\"caf\xC3\xA9\",\"finish_reason\":\"length\"}]}\n\n"
       "data: {\"choices\":[],\"usage\":{\"prompt_tokens\":9,\"completion_tokens\":5}}\n\ndata: [DONE]";
-  std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {
+    std::mt19937 random(trial);
     Reply reply;
     ReplyStream stream(reply);
     for (size_t at = 0, size = 0; at < body.size(); at += size) {

@@ -10,10 +10,10 @@ from itertools import starmap
 from urllib.parse import unquote
 
 import huggingface_hub
-import numpy as np
 import pexpect
 import pytest
-import safetensors.numpy
+import safetensors.torch
+import torch
 from harness import DUNLIN, SMALL_MODEL, dunlin, serve
 from mock_http import MockServer, refusing_url
 
@@ -21,6 +21,9 @@ MODEL, COMMIT = "owner/tiny", "c0" * 20
 FIRST, SECOND = (f"model-0000{i}-of-00002.safetensors" for i in (1, 2))
 INDEX = "model.safetensors.index.json"
 ARGS = (MODEL, "--skip-tokenizer-init", "--device", "reference", "--kv-cache-memory-bytes", "16M")
+
+# The mock servers' threads do nothing between pexpect's fork and exec.
+pytestmark = pytest.mark.filterwarnings("ignore:.*forkpty")
 
 
 def tiny_llama():
@@ -33,11 +36,11 @@ def tiny_llama():
         FIRST: {"embed_tokens": (256, 128)} | dict.fromkeys(norms, 128),
         SECOND: {f"layers.0.{part}": (128, 128) for part in parts},
     }
-    random = np.random.default_rng(0)
+    torch.manual_seed(0)
     files, weight_map = {"config.json": json.dumps(config).encode()}, {}
     for shard, shape_of in shapes.items():
-        tensors = {f"model.{name}.weight": random.random(shape, np.float32) for name, shape in shape_of.items()}
-        files[shard] = safetensors.numpy.save(tensors)
+        tensors = {f"model.{name}.weight": torch.rand(shape).bfloat16() for name, shape in shape_of.items()}
+        files[shard] = safetensors.torch.save(tensors)
         weight_map |= dict.fromkeys(tensors, shard)
     return files | {INDEX: json.dumps({"weight_map": weight_map}).encode()}
 
@@ -308,7 +311,7 @@ def test_shows_progress_on_a_terminal(hub, disabled):
     env = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": disabled}
     with pexpect.spawn(str(DUNLIN), ["serve", *ARGS, "--port", "0"], env=env) as child:
         child.expect("Ready at")
-        assert (b"KiB/s" in child.before) == (disabled == "0")
+        assert (b"\x1b[KDownloading: " in child.before) == (disabled == "0")
 
 
 def test_downloads_the_small_model(small_model, tmp_path):
