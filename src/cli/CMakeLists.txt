@@ -1,7 +1,3 @@
-if(NOT EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/start_engine.cc)
-  return()
-endif()
-
 add_executable(dunlin bench.cc chat.cc load_model.cc main.cc options.cc serve.cc start_engine.cc terminal.cc)
 target_link_libraries(dunlin PRIVATE dunlin_bench dunlin_checkpoint dunlin_engine dunlin_server CLI11::CLI11 PkgConfig::libedit)
 dunlin_source_options(dunlin)

@@ -20,7 +20,7 @@ namespace {
 struct Call {
   HttpServer& server;
   ServedModel& model;
-  HttpRequest request;
+  IncomingRequest request;
   std::shared_ptr<Responder> client;
 
   void respond(std::string json) const { client->respond({.body = std::move(json)}); }
@@ -134,7 +134,7 @@ Api::Api(HttpServer& server, const std::vector<std::string>& api_keys) : server_
   for (const std::string& key : api_keys) key_digests_.push_back(digest_of(key));
   server_.start(
       {.request =
-           [this](HttpRequest request, const std::shared_ptr<Responder>& client) {
+           [this](IncomingRequest request, const std::shared_ptr<Responder>& client) {
              answering_errors(*client, [&] { dispatch(std::move(request), client); });
            },
        .bad_request = [](int status, const std::string& message) { return openai_error(ApiError(status, message)); }});
@@ -147,7 +147,7 @@ void Api::serve(std::unique_ptr<ServedModel> model) {
   ready_ = true;
 }
 
-void Api::check_key(const HttpRequest& request) const {
+void Api::check_key(const IncomingRequest& request) const {
   if (key_digests_.empty()) return;
   constexpr std::string_view kScheme = "Bearer ";
   bool known = false;
@@ -158,7 +158,7 @@ void Api::check_key(const HttpRequest& request) const {
   if (!known) throw ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`");
 }
 
-void Api::dispatch(HttpRequest request, const std::shared_ptr<Responder>& client) {
+void Api::dispatch(IncomingRequest request, const std::shared_ptr<Responder>& client) {
   const auto route = std::ranges::find(kRoutes, request.path, &Route::path);
   if (route == kRoutes.end() || route->needs_key) check_key(request);
   if (route == kRoutes.end()) {

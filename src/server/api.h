@@ -23,8 +23,8 @@ class Api {
   void serve(std::unique_ptr<ServedModel> model);
 
  private:
-  void dispatch(HttpRequest request, const std::shared_ptr<Responder>& client);
-  void check_key(const HttpRequest& request) const;
+  void dispatch(IncomingRequest request, const std::shared_ptr<Responder>& client);
+  void check_key(const IncomingRequest& request) const;
 
   HttpServer& server_;
   std::vector<std::array<unsigned char, 32>> key_digests_;

@@ -17,7 +17,7 @@ struct HttpLimits {
   std::chrono::milliseconds idle_time = std::chrono::minutes(10);
 };
 
-struct HttpRequest {
+struct IncomingRequest {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
@@ -52,7 +52,7 @@ using Task = std::function<void()>;
 class HttpServer {
  public:
   struct Handlers {
-    std::function<void(HttpRequest, std::shared_ptr<Responder>)> request;      // called on the event loop
+    std::function<void(IncomingRequest, std::shared_ptr<Responder>)> request;  // called on the event loop
     std::function<HttpResponse(int status, std::string message)> bad_request;  // words a breach of HTTP or its limits
   };
 
