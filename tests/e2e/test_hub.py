@@ -9,12 +9,14 @@ import sys
 from itertools import starmap
 from urllib.parse import unquote
 
-import huggingface_hub
 import pexpect
 import pytest
 import safetensors.torch
 import torch
 from harness import DUNLIN, SMALL_MODEL, dunlin, serve
+
+# By name, so that the package reads its variables now, and not lazily while a test has changed them.
+from huggingface_hub import get_cached_repo_tree, scan_cache_dir, snapshot_download
 from mock_http import MockServer, refusing_url
 
 MODEL, COMMIT = "owner/tiny", "c0" * 20
@@ -152,10 +154,10 @@ def test_fetches_what_is_needed_once(hub):
 def test_huggingface_hub_reads_our_cache(hub):
     start()
     root = hub.cache.parent
-    found = huggingface_hub.snapshot_download(MODEL, cache_dir=root, local_files_only=True, allow_patterns=list(NEEDED))
+    found = snapshot_download(MODEL, cache_dir=root, local_files_only=True, allow_patterns=list(NEEDED))
     assert found == str(hub.cache / "snapshots" / COMMIT)
-    assert not huggingface_hub.scan_cache_dir(root).warnings
-    assert {file.path for file in huggingface_hub.get_cached_repo_tree(MODEL, cache_dir=root)} == set(hub.files)
+    assert not scan_cache_dir(root).warnings
+    assert {file.path for file in get_cached_repo_tree(MODEL, cache_dir=root)} == set(hub.files)
 
 
 @pytest.mark.parametrize("has_listing", [True, False])
