@@ -2,8 +2,7 @@
 
 #include <unistd.h>
 
-#include <random>
-
+#include "base/numbers.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/fixture.h"
 
@@ -94,10 +93,9 @@ TEST_F(Safetensors, DamageGivesAnErrorOrTensorsInsideTheFile) {
   const std::string intact = with_length(R"({"a":{"dtype":"F16","shape":[2,3],"data_offsets":[0,12]},)"
                                          R"("b":{"dtype":"U8","shape":[8],"data_offsets":[12,20]}})") +
                              std::string(20, 'x');
-  std::mt19937 random(1);
   for (int round = 0; round < 1000; ++round) {
     std::string content = intact;
-    content[random() % content.size()] = "0129-,]\"\xFF"[random() % 9];
+    content[random_bits(1, round) % content.size()] = "0129-,]\"\xFF"[random_bits(2, round) % 9];
     if (refusal(content) != "no error") continue;
     for (const Tensor& tensor : read_safetensors(folder / "model.safetensors")) {
       EXPECT_LE(tensor.bytes.data() + tensor.bytes.size(), tensor.file->bytes().data() + content.size());
