@@ -32,9 +32,11 @@ std::string answer_head(const AnswerShape& shape, const std::string& model) {
                      json_quoted(model));
 }
 
+// No prompt is served from a cache yet.
 std::string usage_field(size_t prompt_tokens, size_t completion_tokens) {
-  return fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{}}})", prompt_tokens,
-                     completion_tokens, prompt_tokens + completion_tokens);
+  return fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
+                     R"("prompt_tokens_details":{{"cached_tokens":0}}}})",
+                     prompt_tokens, completion_tokens, prompt_tokens + completion_tokens);
 }
 
 std::string finish_fields(const ReplyEvent& event) {

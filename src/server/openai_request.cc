@@ -100,11 +100,11 @@ AnswerShape read_shape(const Field& body) {
   const Field stream_options = body["stream_options"];
   AnswerShape shape{.stream = body["stream"].boolean().value_or(false),
                     .final_usage = stream_options["include_usage"].boolean().value_or(false),
+                    .continuous_usage = stream_options["continuous_usage_stats"].boolean().value_or(false),
                     .prompt_logprobs = read_logprob_count(body["prompt_logprobs"]),
                     .echo = body["echo"].boolean().value_or(false),
                     .token_ids = body["return_token_ids"].boolean().value_or(false),
                     .tokens_as_ids = body["return_tokens_as_token_ids"].boolean().value_or(false)};
-  shape.continuous_usage = stream_options["continuous_usage_stats"].boolean().value_or(false) && shape.final_usage;
   if (shape.stream && shape.prompt_logprobs != kNoLogprobs) {
     refuse("prompt_logprobs", "`prompt_logprobs` cannot be streamed. Leave out `stream`");
   }
