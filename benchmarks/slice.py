@@ -181,6 +181,7 @@ class Server:
     engine: str
     url: str
     log: Path
+    process: subprocess.Popen[bytes]
 
     def failure(self, cause: object) -> BenchmarkError:
         lines = self.log.read_text(errors="replace").splitlines()
@@ -193,10 +194,12 @@ class Server:
         flags += f" --random-input-len {load.input_len} --random-output-len {load.output_len}"
         flags += f" --max-concurrency {load.streams} --num-prompts {load.streams * load.rounds}"
         paths = ["--tokenizer", self.args.slice, "--result-filename", path]
+        self.process.send_signal(signal.SIGCONT)
         try:
             output_of(self.args.bin / "dunlin", "bench", *flags.split(), *paths)
         except BenchmarkError as error:
             raise self.failure(error) from None
+        self.process.send_signal(signal.SIGSTOP)  # an idle server must take no time from the other
         result: Json = json.loads(path.read_bytes())
         for warning in result["warnings"]:
             print(f"warning: {self.engine}: {warning}", file=sys.stderr)
@@ -215,16 +218,16 @@ def fresh_seed() -> int:
 def serve(args: argparse.Namespace, engine: str, largest: Load, folder: Path) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    server = Server(args, engine, f"http://127.0.0.1:{port}", folder / f"{engine}-{largest.streams}.log")
-    command = server_command(args, engine, largest, port)
+    command, log = server_command(args, engine, largest, port), folder / f"{engine}-{largest.streams}.log"
     print(f"Starting {shlex.join(command)}", file=sys.stderr)
-    with server.log.open("wb") as file:
+    with log.open("wb") as file:
         process = subprocess.Popen(command, stdout=file, stderr=file, env=child_environment())
+    server = Server(args, engine, f"http://127.0.0.1:{port}", log, process)
     try:
         deadline = time.monotonic() + START_SECONDS
         while not is_healthy(server.url):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise server.failure("the server did not start")
+                raise server.failure(f"the server did not start (exit status {process.poll()})")
             time.sleep(0.1)
         server.bench(WARM_UP.scaled(args.scale), fresh_seed(), "warm-up")
         yield server
