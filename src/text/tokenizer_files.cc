@@ -4,6 +4,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "text/nfc.h"
 #include "text/tokenizer_config.h"
 #include "text/utf8.h"
 
@@ -189,6 +190,16 @@ class AddedTokenList {
     if (!text.empty() && !index_.contains(text)) find_or_add(text).special = true;
   }
 
+  // Gives the tokens outside the vocabulary their texts. The decoder reads them as spelled bytes too, where it can.
+  void finish() {
+    std::string buffer;
+    for (const AddedToken& token : definition_.added_tokens) {
+      if (vocab_.contains(token.text)) continue;
+      const std::string text(token.normalized && definition_.nfc ? to_nfc(token.text, buffer) : token.text);
+      definition_.bpe.set_text(token.id, spelled_bytes(text).value_or(text));
+    }
+  }
+
  private:
   AddedToken& find_or_add(const std::string& text) {
     std::vector<AddedToken>& tokens = definition_.added_tokens;
@@ -196,8 +207,6 @@ class AddedTokenList {
     if (!is_new) return tokens[place->second];
     if (vocab_.contains(text)) return tokens.emplace_back(text, vocab_.at(text));
     if (!definition_.bpe.text(next_id_).empty()) fail("two tokens have the id {}", next_id_);
-    // The decoder reads an added token as spelled bytes too, where it can.
-    definition_.bpe.set_text(next_id_, spelled_bytes(text).value_or(text));
     return tokens.emplace_back(text, next_id_++);
   }
 
@@ -227,6 +236,7 @@ TokenizerDefinition read_definition(const json& file, const TokenizerConfig& con
   }
   for (const auto& [name, text] : config.named_tokens) added.add_special_if_absent(text);
   for (const std::string& text : config.extra_special_tokens) added.add_special_if_absent(text);
+  added.finish();
   if (config.named_tokens.contains("eos_token")) definition.eos_token = config.named_tokens.at("eos_token");
   return definition;
 }

@@ -1,3 +1,6 @@
+dunlin_test(text SOURCES chat_template_test.cc detokenizer_test.cc tokenizer_test.cc USES dunlin_text LABELS concurrency)
+
 # tests/e2e compares this program's answers with those of transformers.
 add_executable(text_driver driver.cc)
+target_compile_options(text_driver PRIVATE -O0)
 target_link_libraries(text_driver PRIVATE dunlin_text)
