@@ -40,7 +40,10 @@ uint64_t head_of(std::string_view word) {
 }  // namespace
 
 Bpe::Bpe(size_t max_tokens, size_t max_merges, bool ignore_merges)
-    : words_(table_size(max_tokens)), merges_(table_size(max_merges)), ignore_merges_(ignore_merges) {
+    : words_(table_size(max_tokens)),
+      merges_(table_size(max_merges)),
+      may_merge_(4 * merges_.size()),
+      ignore_merges_(ignore_merges) {
   byte_tokens_.fill(kNoToken);
 }
 
@@ -55,8 +58,9 @@ size_t Bpe::word_slot(std::string_view bytes) const {
   }
 }
 
-size_t Bpe::merge_slot(TokenId left, TokenId right) const {
-  const uint64_t pair = pack(left, right);
+size_t Bpe::filter_bit(uint64_t pair) const { return mix(pair) & (may_merge_.size() - 1); }
+
+size_t Bpe::merge_slot(uint64_t pair) const {
   for (size_t slot = mix(pair);; ++slot) {
     slot &= merges_.size() - 1;
     if (merges_[slot].pair == pair || merges_[slot].rank == kNoRank) return slot;
@@ -79,7 +83,9 @@ void Bpe::add_token(TokenId id, std::string_view bytes) {
 bool Bpe::add_merge(std::string_view left, std::string_view right) {
   const auto left_id = find(left), right_id = find(right), joined = find(std::string(left).append(right));
   if (!left_id || !right_id || !joined) return false;
-  merges_[merge_slot(*left_id, *right_id)] = {pack(*left_id, *right_id), next_rank_++, *joined};
+  const uint64_t pair = pack(*left_id, *right_id);
+  merges_[merge_slot(pair)] = {pair, next_rank_++, *joined};
+  may_merge_[filter_bit(pair)] = true;
   return true;
 }
 
@@ -103,16 +109,23 @@ void Bpe::Encoder::encode(std::string_view word, std::vector<TokenId>& ids) {
   if (ids.size() == before + 1 && ids.back() == entry.id) reached.store(true, std::memory_order_relaxed);
 }
 
-void Bpe::Encoder::queue_pair(int32_t left) {
+uint64_t Bpe::Encoder::rank_pair(int32_t left) {
   Symbol& symbol = symbols_[left];
-  symbol.rank = kNoRank;
-  if (symbol.next == std::ssize(symbols_)) return;
-  const Merge& merge = bpe_.merges_[bpe_.merge_slot(symbol.id, symbols_[symbol.next].id)];
-  if (merge.rank == kNoRank) return;
-  symbol.rank = merge.rank;
+  if (symbol.next == std::ssize(symbols_)) return pack(kNoRank, left);
+  const uint64_t pair = pack(symbol.id, symbols_[symbol.next].id);
+  if (!bpe_.may_merge_[bpe_.filter_bit(pair)]) return pack(kNoRank, left);
+  const Merge& merge = bpe_.merges_[bpe_.merge_slot(pair)];
   symbol.merged = merge.id;
-  queue_.push_back(pack(merge.rank, left));
-  std::ranges::push_heap(queue_, std::greater());
+  return pack(merge.rank, left);
+}
+
+void Bpe::Encoder::update(int32_t position, uint64_t key) {
+  uint64_t* const tree = best_.data();
+  for (size_t node = symbols_.size() + position; node > 1; node /= 2) {
+    tree[node] = key;
+    key = std::min(key, tree[node ^ 1]);
+  }
+  tree[1] = key;
 }
 
 void Bpe::Encoder::merge(std::string_view word, std::vector<TokenId>& ids) {
@@ -125,22 +138,23 @@ void Bpe::Encoder::merge(std::string_view word, std::vector<TokenId>& ids) {
     symbols_.push_back({.id = id, .previous = count - 1, .next = count + 1});
     ++count;
   }
-  for (int32_t i = 0; i < count; ++i) queue_pair(i);
+  if (count == 0) return;
+  const size_t leaves = count;
+  best_.resize(2 * leaves);
+  for (int32_t i = 0; i < count; ++i) best_[leaves + i] = rank_pair(i);
+  for (size_t node = leaves - 1; node > 0; --node) best_[node] = std::min(best_[2 * node], best_[2 * node + 1]);
 
-  while (!queue_.empty()) {
-    std::ranges::pop_heap(queue_, std::greater());
-    const uint64_t best = queue_.back();
-    queue_.pop_back();
-    const auto position = static_cast<int32_t>(best);
+  while (best_[1] >> 32 != kNoRank) {
+    const auto position = static_cast<int32_t>(best_[1]);
     Symbol& left = symbols_[position];
-    if (left.rank != best >> 32) continue;  // one of the pair has merged since
-    Symbol& right = symbols_[left.next];
-    right.rank = kNoRank;
+    const int32_t right = left.next;
     left.id = left.merged;
-    left.next = right.next;
+    left.next = symbols_[right].next;
     if (left.next < count) symbols_[left.next].previous = position;
-    queue_pair(position);
-    if (left.previous >= 0) queue_pair(left.previous);
+    const uint64_t with_next = rank_pair(position);
+    if (left.previous >= 0) update(left.previous, rank_pair(left.previous));
+    update(position, with_next);
+    update(right, pack(kNoRank, right));
   }
   for (int32_t i = 0; i < count; i = symbols_[i].next) ids.push_back(symbols_[i].id);
 }

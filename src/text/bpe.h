@@ -43,16 +43,18 @@ class Bpe {
     struct Symbol {
       TokenId id;
       int32_t previous, next;
-      uint32_t rank;
       TokenId merged;
     };
 
     void merge(std::string_view word, std::vector<TokenId>& ids);
-    void queue_pair(int32_t left);
+    uint64_t rank_pair(int32_t left);
+    void update(int32_t position, uint64_t key);
 
     const Bpe& bpe_;
     std::vector<Symbol> symbols_;
-    std::vector<uint64_t> queue_;  // a heap of rank and position, least first
+    // A tournament tree: each leaf is a symbol's rank and position, and node 1 is the least. Unlike a heap, it has no
+    // branches to mispredict and no stale entries.
+    std::vector<uint64_t> best_;
   };
 
  private:
@@ -79,10 +81,12 @@ class Bpe {
 
   // Both tables are open-addressed. These give the key's slot, or the free one where it belongs.
   size_t word_slot(std::string_view bytes) const;
-  size_t merge_slot(TokenId left, TokenId right) const;
+  size_t merge_slot(uint64_t pair) const;
+  size_t filter_bit(uint64_t pair) const;
 
   std::vector<Word> words_;
   std::vector<Merge> merges_;
+  std::vector<bool> may_merge_;  // by a pair's hash. Most pairs do not merge, and this is small enough to stay in cache
   std::vector<Text> texts_;
   std::string text_bytes_;
   std::array<TokenId, 256> byte_tokens_;

@@ -44,6 +44,12 @@ const json& member(const json& object, const char* key) {
   return found == object.end() ? null : *found;
 }
 
+json parse_object(const std::string& text, const json::parser_callback_t& filter) {
+  json document = json::parse(text, filter);
+  if (!document.is_object()) fail("the file must hold a JSON object");
+  return document;
+}
+
 TokenId read_token_id(const json& id) {
   if (!id.is_number_unsigned() || id.get<uint64_t>() >= kMaxTokenIds) {
     fail("a token id must be a whole number below {}, not {}", kMaxTokenIds,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/json.h"
 #include "text/added_tokens.h"
 
@@ -33,11 +34,16 @@ TokenId read_token_id(const nlohmann::json& id);
 // A member, or null if there is none.
 const nlohmann::json& member(const nlohmann::json& object, const char* key);
 
+// `filter` may leave parts out of the document.
+nlohmann::json parse_object(const std::string& text, const nlohmann::json::parser_callback_t& filter);
+
 // Calls `read` with the file's JSON, and names the file in any error.
 template <class Read>
-auto interpret_json_file(const std::filesystem::path& path, Read read) {
-  const nlohmann::json document = read_json_file(path);
+auto interpret_json_file(const std::filesystem::path& path, Read read,
+                         const nlohmann::json::parser_callback_t& filter = nullptr) {
+  const std::string text = read_text_file(path);
   try {
+    const nlohmann::json document = parse_object(text, filter);
     return read(document);
   } catch (const nlohmann::json::exception& error) {
     fail("{} is malformed: {}", path.string(), error.what());

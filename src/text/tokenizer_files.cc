@@ -1,7 +1,7 @@
 #include "text/tokenizer_files.h"
 
-#include <algorithm>
 #include <array>
+#include <functional>
 #include <unordered_map>
 
 #include "text/nfc.h"
@@ -70,22 +70,54 @@ std::pair<std::string_view, std::string_view> merge_parts(const json& merge) {
   return {line.substr(0, space), line.substr(space + 1)};
 }
 
-Bpe read_bpe(const json& model) {
+// model.vocab, taken out while the file is parsed. As a JSON object it would be most of the loading time.
+class Vocabulary {
+ public:
+  // Returns false for what the document is to leave out.
+  bool divert(int depth, json::parse_event_t event, json& parsed) {
+    const bool is_key = event == json::parse_event_t::key;
+    if (is_key && depth == 1) in_model_ = parsed == "model";
+    if (is_key && depth <= 2) in_vocab_ = in_model_ && depth == 2 && parsed == "vocab";
+    if (!in_vocab_ || depth != 3) return true;
+    if (is_key) entries_.emplace_back(string_of(parsed), nullptr);
+    if (event == json::parse_event_t::value && !entries_.empty()) entries_.back().second = parsed;
+    return !is_key;
+  }
+
+  size_t size() const { return entries_.size(); }
+
+  void add_to(Bpe& bpe) {
+    for (const auto& [spelling, number] : entries_) {
+      const TokenId id = read_token_id(number);
+      if (!bpe.text(id).empty()) fail("two tokens have the id {}", id);
+      if (const auto bytes = spelled_bytes(spelling)) {
+        bpe.add_token(id, *bytes);
+      } else {
+        bpe.set_text(id, spelling);
+        unspelled_[spelling] = id;
+      }
+    }
+  }
+
+  std::optional<TokenId> find(const Bpe& bpe, const std::string& spelling) const {
+    if (const auto bytes = spelled_bytes(spelling)) return bpe.find(*bytes);
+    return unspelled_.contains(spelling) ? std::optional(unspelled_.at(spelling)) : std::nullopt;
+  }
+
+ private:
+  bool in_model_ = false, in_vocab_ = false;
+  std::vector<std::pair<std::string, json>> entries_;
+  std::unordered_map<std::string, TokenId> unspelled_;
+};
+
+Bpe read_bpe(const json& model, Vocabulary& vocab) {
   if (model.value("type", "BPE") != "BPE") refuse("model", model);
   require_unset(model, {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"});
-  const auto& vocab = model.at("vocab").get_ref<const json::object_t&>();
+  if (vocab.size() == 0) fail("model.vocab must map tokens to ids");
   const auto& merges = model.at("merges").get_ref<const json::array_t&>();
 
   Bpe bpe(vocab.size(), merges.size(), model.value("ignore_merges", false));
-  for (const auto& [spelling, number] : vocab) {
-    const TokenId id = read_token_id(number);
-    if (!bpe.text(id).empty()) fail("two tokens have the id {}", id);
-    if (const auto bytes = spelled_bytes(spelling)) {
-      bpe.add_token(id, *bytes);
-    } else {
-      bpe.set_text(id, spelling);
-    }
-  }
+  vocab.add_to(bpe);
   for (const json& merge : merges) {
     const auto [left, right] = merge_parts(merge);
     const auto left_bytes = spelled_bytes(left), right_bytes = spelled_bytes(right);
@@ -172,7 +204,7 @@ void read_post_processor(const json& post_processor, TokenizerDefinition& defini
 // Gathers the added tokens of all files. `tokenizers` numbers them itself, in order, whatever ids the files give.
 class AddedTokenList {
  public:
-  AddedTokenList(const json& vocab, TokenizerDefinition& definition)
+  AddedTokenList(const Vocabulary& vocab, TokenizerDefinition& definition)
       : vocab_(vocab), definition_(definition), next_id_(definition.base_vocab_size) {}
 
   // A later entry with the same text changes the flags.
@@ -194,7 +226,7 @@ class AddedTokenList {
   void finish() {
     std::string buffer;
     for (const AddedToken& token : definition_.added_tokens) {
-      if (vocab_.contains(token.text)) continue;
+      if (vocab_.find(definition_.bpe, token.text)) continue;
       const std::string text(token.normalized && definition_.nfc ? to_nfc(token.text, buffer) : token.text);
       definition_.bpe.set_text(token.id, spelled_bytes(text).value_or(text));
     }
@@ -205,28 +237,28 @@ class AddedTokenList {
     std::vector<AddedToken>& tokens = definition_.added_tokens;
     const auto [place, is_new] = index_.try_emplace(text, tokens.size());
     if (!is_new) return tokens[place->second];
-    if (vocab_.contains(text)) return tokens.emplace_back(text, vocab_.at(text));
+    if (const auto id = vocab_.find(definition_.bpe, text)) return tokens.emplace_back(text, *id);
     if (!definition_.bpe.text(next_id_).empty()) fail("two tokens have the id {}", next_id_);
     return tokens.emplace_back(text, next_id_++);
   }
 
-  const json& vocab_;
+  const Vocabulary& vocab_;
   TokenizerDefinition& definition_;
   TokenId next_id_;
   std::unordered_map<std::string, size_t> index_;
 };
 
-TokenizerDefinition read_definition(const json& file, const TokenizerConfig& config) {
+TokenizerDefinition read_definition(const json& file, Vocabulary& vocab, const TokenizerConfig& config) {
   // `truncation` and `padding` are not read: transformers turns both off unless a call asks for them.
   const json& model = file.at("model");
-  TokenizerDefinition definition{.bpe = read_bpe(model),
-                                 .base_vocab_size = static_cast<int>(model.at("vocab").size()),
+  TokenizerDefinition definition{.bpe = read_bpe(model, vocab),
+                                 .base_vocab_size = static_cast<int>(vocab.size()),
                                  .nfc = read_nfc(member(file, "normalizer")),
                                  .splits = read_splits(member(file, "pre_tokenizer"), config)};
   check_decoder(member(file, "decoder"));
   read_post_processor(member(file, "post_processor"), definition);
 
-  AddedTokenList added(model.at("vocab"), definition);
+  AddedTokenList added(vocab, definition);
   for (const json& entry : member(file, "added_tokens"))
     added.add(read_added_token(entry, read_token_id(entry.at("id"))));
   for (const AddedToken& token : config.added_tokens) added.add(token);
@@ -245,8 +277,10 @@ TokenizerDefinition read_definition(const json& file, const TokenizerConfig& con
 
 TokenizerDefinition read_tokenizer_files(const std::filesystem::path& folder) {
   const TokenizerConfig config = read_tokenizer_config(folder);
-  return interpret_json_file(folder / "tokenizer.json",
-                             [&](const json& file) { return read_definition(file, config); });
+  Vocabulary vocab;
+  return interpret_json_file(
+      folder / "tokenizer.json", [&](const json& file) { return read_definition(file, vocab, config); },
+      std::bind_front(&Vocabulary::divert, &vocab));
 }
 
 }  // namespace dunlin
