@@ -2,10 +2,11 @@
 
 import json
 import random
+import runpy
 import unicodedata
 
 import pytest
-from harness import ROOT
+from harness import ROOT, SHARED
 from text_driver import random_text
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
@@ -86,7 +87,13 @@ def digits_form():
     return json.loads(train(pre_tokenizers.Sequence(stages)).to_str()), {}
 
 
-FORMS = {"qwen": qwen_form, "llama": llama_form, "unusual": unusual_form, "digits": digits_form}
+def slice_form():
+    if not SHARED.is_dir():
+        pytest.skip("needs ../shared")
+    return runpy.run_path(str(SHARED / "tools/make_slice.py"))["make_tokenizer"](), {"eos_token": "[e~["}
+
+
+FORMS = {"slice": slice_form, "qwen": qwen_form, "llama": llama_form, "unusual": unusual_form, "digits": digits_form}
 
 
 @pytest.fixture(scope="module", params=["m3_tokenizer", "small_model", *FORMS])
