@@ -156,7 +156,7 @@ class Chat {
     while (!transcript.finish && !interrupted) tasks_.run_next(kInterruptPoll);
     reply->cancel();
     tasks_.run_all();
-    std::cout << std::endl;
+    std::cout << '\n' << std::flush;
     return transcript;
   }
 

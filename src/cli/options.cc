@@ -41,7 +41,7 @@ Value read_word(const std::string& text, const Words<Value>& words) {
 }
 
 // vLLM's suffixes: k, m, g and t are powers of 1000, and K, M, G and T of 1024.
-uint64_t read_count(std::string_view text, uint64_t least, uint64_t most) {
+uint64_t read_count(const std::string& text, uint64_t least, uint64_t most) {
   constexpr std::string_view kSuffixes = "kmgtKMGT";
   const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());
   const char* end = text.data() + text.size();
@@ -61,8 +61,16 @@ uint64_t read_count(std::string_view text, uint64_t least, uint64_t most) {
   return count;
 }
 
-int read_int(std::string_view text, int least = 1, int most = INT32_MAX) {
+int read_int(const std::string& text, int least = 1, int most = INT32_MAX) {
   return static_cast<int>(read_count(text, least, most));
+}
+
+float read_temperature(const std::string& text) {
+  const char* end = text.data() + text.size();
+  float value = 0;
+  const bool is_number = std::from_chars(text.data(), end, value) == std::from_chars_result{end};
+  if (is_number && (value == 0 || (value >= 0.01F && value <= 1000))) return value;
+  fail("must be 0, or a number from 0.01 to 1000, not '{}'", text);
 }
 
 void read_attention_config(const std::string& text, EngineOptions& options) {
@@ -165,13 +173,7 @@ void add_chat_command(CLI::App& app) {
   add_engine_options(command, options->engine);
   command.add_option("--system-prompt", options->system_prompt, "Instructions that open the conversation");
   add_flag(command, "--temperature", "X", "0 always takes the likeliest token (default: the model's)",
-           [options](auto& text) {
-             float value = 0;
-             if (!CLI::detail::lexical_cast(text, value) || !(value == 0 || (value >= 0.01F && value <= 1000))) {
-               fail("must be 0, or a number from 0.01 to 1000, not '{}'", text);
-             }
-             options->temperature = value;
-           });
+           [options](auto& text) { options->temperature = read_temperature(text); });
   add_flag(command, "--max-tokens", "N", "Most tokens in a reply (default: until the context is full)",
            [options](auto& text) { options->max_tokens = read_int(text); });
   command.callback([options] {

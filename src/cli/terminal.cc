@@ -31,7 +31,7 @@ struct LineReader::Editor {
     const char* text = el_gets(line.get(), &size);
     if (!text) {
       const bool interrupted = size < 0 && errno == EINTR;
-      std::cout << std::endl;
+      std::cout << '\n' << std::flush;
       return interrupted ? std::optional<std::string>("") : std::nullopt;
     }
     if (size > 1) history(past.get(), &event, H_ENTER, text);

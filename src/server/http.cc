@@ -331,6 +331,7 @@ HttpServer::HttpServer(const std::string& host, int port, HttpLimits limits) : s
   }
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a loop that cannot be stopped must end the process
 HttpServer::~HttpServer() { stop(); }
 
 int HttpServer::port() const { return state_->port; }

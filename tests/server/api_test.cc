@@ -90,15 +90,15 @@ TEST_F(Routes, AStopStringEndsTheRequestInTheEngine) {
 }
 
 TEST_F(Routes, AStreamJoinsToTheWholeAnswerHoweverStepsCutIt) {
-  std::mt19937 random(1);
-  const auto random_text = [&](size_t characters) {
+  const auto random_text = [](std::mt19937& random, size_t characters) {
     std::string text;
     while (characters-- > 0) text += std::array{"a", "b", "\"", "\n", "é", "語", "🐦"}[random() % 7];
     return text;
   };
-  for (int round = 0; round < 60; ++round) {
-    Json body{{"prompt", random_text(1 + random() % 12)},
-              {"stop", {random_text(2), random_text(3)}},
+  for (int seed = 0; seed < 60; ++seed) {
+    std::mt19937 random(seed);
+    Json body{{"prompt", random_text(random, 1 + random() % 12)},
+              {"stop", {random_text(random, 2), random_text(random, 3)}},
               {"max_tokens", 1 + random() % 40},
               {"include_stop_str_in_output", random() % 2 == 0},
               {"return_token_ids", true}};

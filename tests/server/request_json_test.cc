@@ -27,8 +27,8 @@ std::string random_json(std::mt19937& random, int depth, bool object) {
 }
 
 TEST(RequestJson, ReadsWhatTheLibraryReads) {
-  std::mt19937 random(1);
-  for (int round = 0; round < 300; ++round) {
+  for (int seed = 0; seed < 300; ++seed) {
+    std::mt19937 random(seed);
     const std::string text = random_json(random, 4, true);
     EXPECT_EQ(parse_request_json("\xEF\xBB\xBF" + text + "\r\n").dump(), Json::parse(text).dump()) << text;
   }
