@@ -10,11 +10,11 @@ using nlohmann::json;
 constexpr int64_t kMaxTokenIds = 1 << 24;
 
 // A token is named by its text, or by an object that holds it.
-const json& token_text(const json& token) { return token.is_object() ? member(token, "content") : token; }
+std::string token_text(const json& token) { return token.is_object() ? token.at("content") : token; }
 
 void read_special_tokens(const json& document, TokenizerConfig& config) {
   for (const auto& [key, value] : document.items()) {
-    if (key.ends_with("_token") && token_text(value).is_string()) {
+    if (key.ends_with("_token") && (value.is_string() || value.contains("content"))) {
       config.named_tokens[key] = token_text(value);
     } else if (key == "additional_special_tokens" || key == "extra_special_tokens") {
       for (const auto& [name, token] : value.items()) {

@@ -57,7 +57,8 @@ std::vector<const json*> stages(const json& part, const char* list) {
 void require_unset(const json& object, std::initializer_list<const char*> keys) {
   for (const char* key : keys) {
     const json& value = member(object, key);
-    const bool unset = value.is_null() || value == false || value == "" || value == 0;
+    const bool unset =
+        value.is_null() || value == false || (value.is_string() && string_of(value).empty()) || value == 0;
     if (!unset) fail("the setting {} is not supported", key);
   }
 }

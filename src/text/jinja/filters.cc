@@ -109,7 +109,7 @@ std::optional<double> to_number(const Value& value) {
 }
 
 Value int_filter(const Call& call) {
-  const Value otherwise = call.bind("default")[0].value_or(Integer{0});
+  Value otherwise = call.bind("default")[0].value_or(Integer{0});
   if (const auto whole = call.self.integer()) return *whole;
   const auto number = to_number(call.self);
   if (!number || !std::isfinite(*number)) return otherwise;
@@ -237,7 +237,7 @@ Value list_filter(const Call& call) {
 }
 
 Value reverse(const Call& call) {
-  const Value reversed = slice(call.self.text() ? call.self : list_filter(call), None{}, None{}, Integer{-1});
+  Value reversed = slice(call.self.text() ? call.self : list_filter(call), None{}, None{}, Integer{-1});
   if (reversed.text()) return reversed;
   List list = *reversed.list();
   // Jinja falls back on a list for what Python cannot reverse lazily.
