@@ -21,6 +21,8 @@ from oracle import (
 from safetensors.torch import load_file, save_file
 
 DEVICES = ["reference", "cpu"]
+# BF16 has four more bits than FP8. On the narrow miniature, dense attention at 4,096 tokens is off by 0.2.
+WITHOUT_FP8 = ROUNDED / 8
 
 
 def cache_options(kv, index):
@@ -44,7 +46,7 @@ def test_every_cache_type_is_accurate_on_both_sides_of_the_block_budget(device, 
             reply = complete(server, random_prompt(length))
             error = oracle.mean_error([reply])
             record_property(f"mean_error_{length}", error)
-            assert error <= ROUNDED, length
+            assert error <= (ROUNDED if "fp8" in (kv, index) else WITHOUT_FP8), length
             if (device, kv) == ("reference", "auto"):
                 assert_same([reply], [oracle.greedy(reply.prompt)])
 
@@ -79,7 +81,8 @@ def test_long_rows_of_unequal_length_agree_with_the_same_rows_alone(device, size
             alone = [complete(server, prompt) for prompt in prompts]
             assert batches == [alone[:size] for size in sizes]
         else:
-            assert max(oracle.mean_error([reply]) for batch in batches for reply in batch) <= ROUNDED
+            errors = [oracle.mean_error([reply]) for batch in batches for reply in batch]
+            assert max(errors) <= ROUNDED and sum(errors) / len(errors) <= WITHOUT_FP8
 
 
 @pytest.mark.parametrize("device", DEVICES)
