@@ -1,8 +1,9 @@
 // Decodes one vector of a tile to the type that the target multiplies. Every weight comes out exactly: a block-scaled
 // E4M3 or E2M1 value has at most six significant bits, and BF16 has eight.
 //
-// A decoder's scale(bytes) prepares the scales of a panel, and decode(codes, scale, use) calls use(step, weights) for
-// each step of the chunk. Highway includes this file once for each target.
+// A decoder's scale(bytes) prepares the scales of a panel. A chunk has kParts parts that share no work, and
+// decode(part, codes, scale, use) calls use(step, weights) for each step of one. Highway includes this file once for
+// each target.
 #if defined(DUNLIN_CPU_DECODERS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef DUNLIN_CPU_DECODERS_INL_H
 #undef DUNLIN_CPU_DECODERS_INL_H
@@ -48,6 +49,7 @@ HWY_INLINE U32 widen_bytes(const uint8_t* bytes) {
 }
 
 struct Unscaled {
+  static constexpr int kParts = 1;
   static HWY_INLINE int scale(const uint8_t*) { return 0; }
 };
 
@@ -78,7 +80,7 @@ HWY_INLINE U16 widen_to_pairs(const uint8_t* bytes) {
 template <>
 struct Decoder<Encoding::kBf16> : Unscaled {
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, int, const Use& use) {
+  static HWY_INLINE void decode(int, const uint8_t* codes, int, const Use& use) {
     use(0, hn::BitCast(kU16, load_words(codes)));
   }
 };
@@ -93,7 +95,7 @@ alignas(64) constexpr auto kE4m3Bytes = [] {
 template <>
 struct Decoder<Encoding::kE4m3> : Unscaled {
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, int, const Use& use) {
+  static HWY_INLINE void decode(int, const uint8_t* codes, int, const Use& use) {
     const auto bytes = hn::Load(kU8, codes);
     const auto low = look_up(kE4m3Bytes<0>, bytes);
     const auto high = hn::OrAnd(look_up(kE4m3Bytes<8>, bytes), bytes, hn::Set(kU8, 0x80));
@@ -105,13 +107,15 @@ struct Decoder<Encoding::kE4m3> : Unscaled {
 // The scale is added to the exponent of all but zeros. Packing has made sure that it stays in range.
 template <>
 struct Decoder<Encoding::kMxfp8> {
+  static constexpr int kParts = 1;
+
   static HWY_INLINE U16 scale(const uint8_t* bytes) {
     return hn::Sub(hn::ShiftLeft<7>(widen_to_pairs(bytes)), hn::Set(kU16, 127 << 7));
   }
 
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, U16 exponent, const Use& use) {
-    Decoder<Encoding::kE4m3>::decode(codes, 0, [&](int step, U16 weights) HWY_ATTR {
+  static HWY_INLINE void decode(int, const uint8_t* codes, U16 exponent, const Use& use) {
+    Decoder<Encoding::kE4m3>::decode(0, codes, 0, [&](int step, U16 weights) HWY_ATTR {
       use(step, hn::MaskedAddOr(weights, hn::TestBit(weights, hn::Set(kU16, 0x7F80)), weights, exponent));
     });
   }
@@ -124,7 +128,7 @@ alignas(64) constexpr auto kNvfp4Products = [] {
   for (int index = 0; index < 64; ++index) {
     const int eighths = index / 8;
     const float product = e2m1_to_float(index % 8) * bf16_to_float((kLargestNvfp4Scale - eighths) << 4);
-    if (product != 0) table[index] = float_to_bf16(product) + (eighths << 4);
+    if (product != 0) table[index] = float_to_bf16(product) + (eighths << 3);
   }
   return table;
 }();
@@ -132,28 +136,23 @@ alignas(64) constexpr auto kNvfp4Products = [] {
 // Packing has placed the bits so that one rotation brings both magnitudes of a pair, and both signs, into position.
 template <>
 struct Decoder<Encoding::kNvfp4> {
-  struct Scale {
-    U16 table_row;
-    U16 decrement;
-  };
+  static constexpr int kParts = 4;
 
-  static HWY_INLINE Scale scale(const uint8_t* bytes) {
+  // The octaves where a BF16 has its exponent, and the eighths where they index the table.
+  static HWY_INLINE U16 scale(const uint8_t* bytes) {
     const U16 pairs = widen_to_pairs(bytes);
-    return {hn::ShiftLeft<3>(pairs), hn::ShiftLeft<4>(pairs)};
+    return hn::ShiftLeft<3>(hn::Add(pairs, hn::And(pairs, hn::Set(kU16, 0xF8))));
   }
 
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, const Scale& scale, const Use& use) {
-    const auto weights = [&](U32 rotated) HWY_ATTR {
-      const U16 bits = hn::BitCast(kU16, rotated);
-      const U16 product = look_up(kNvfp4Products, hn::BitwiseIfThenElse(hn::Set(kU16, 7), bits, scale.table_row));
-      return hn::OrAnd(hn::SaturatedSub(product, scale.decrement), bits, hn::Set(kU16, 0x8000));
-    };
+  static HWY_INLINE void decode(int part, const uint8_t* codes, U16 scale, const Use& use) {
     const U32 words = load_words(codes);
-    use(0, weights(words));
-    use(1, weights(hn::RotateRight<4>(words)));
-    use(2, weights(hn::RotateRight<8>(words)));
-    use(3, weights(hn::RotateRight<12>(words)));
+    const U16 bits = hn::BitCast(kU16, part == 0   ? words
+                                       : part == 1 ? hn::RotateRight<4>(words)
+                                       : part == 2 ? hn::RotateRight<8>(words)
+                                                   : hn::RotateRight<12>(words));
+    const U16 product = look_up(kNvfp4Products, hn::BitwiseIfThenElse(hn::Set(kU16, 7), bits, scale));
+    use(part, hn::OrAnd(hn::SaturatedSub(product, scale), bits, hn::Set(kU16, 0x8000)));
   }
 };
 
@@ -166,7 +165,7 @@ HWY_INLINE F32 multiply_add(F32 operands, Weights weights, F32 sum) { return hn:
 template <>
 struct Decoder<Encoding::kBf16> : Unscaled {
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, int, const Use& use) {
+  static HWY_INLINE void decode(int, const uint8_t* codes, int, const Use& use) {
     const U32 words = load_words(codes);
     use(0, hn::BitCast(kF32, hn::ShiftLeft<16>(words)));
     use(1, hn::BitCast(kF32, hn::And(words, hn::Set(kU32, 0xFFFF0000))));
@@ -175,17 +174,16 @@ struct Decoder<Encoding::kBf16> : Unscaled {
 
 // An E4M3 code, moved into a float16's fields, is its value over 256, also when subnormal.
 struct E4m3ViaFloat16 {
+  static constexpr int kParts = 4;
+
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, F32 factor, const Use& use) {
+  static HWY_INLINE void decode(int part, const uint8_t* codes, F32 factor, const Use& use) {
     constexpr hn::Rebind<int16_t, decltype(kF32)> kHalves;
     constexpr hn::Rebind<int8_t, decltype(kF32)> kBytes;
     constexpr hn::Rebind<hwy::float16_t, decltype(kF32)> kFloat16;
-    HWY_UNROLL(4)
-    for (int step = 0; step < 4; ++step, codes += kLanes) {
-      const auto extended = hn::PromoteTo(kHalves, hn::LoadU(kBytes, reinterpret_cast<const int8_t*>(codes)));
-      const auto fields = hn::AndNot(hn::Set(kHalves, 0x4000), hn::ShiftLeft<7>(extended));
-      use(step, hn::Mul(hn::PromoteTo(kF32, hn::BitCast(kFloat16, fields)), factor));
-    }
+    const auto bytes = hn::LoadU(kBytes, reinterpret_cast<const int8_t*>(codes) + ptrdiff_t{part} * kLanes);
+    const auto fields = hn::AndNot(hn::Set(kHalves, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(kHalves, bytes)));
+    use(part, hn::Mul(hn::PromoteTo(kF32, hn::BitCast(kFloat16, fields)), factor));
   }
 };
 
@@ -201,27 +199,29 @@ struct Decoder<Encoding::kMxfp8> : E4m3ViaFloat16 {
   }
 };
 
-// Twice an E2M1 value is a small integer, which one byte shuffle finds.
+// Twice an E2M1 value is a small integer, which one byte shuffle finds. Converted as the top byte of a word, it is 2^25
+// times the value.
 template <>
 struct Decoder<Encoding::kNvfp4> {
+  static constexpr int kParts = 8;
+
   static HWY_INLINE F32 scale(const uint8_t* bytes) {
-    return hn::BitCast(kF32, hn::ShiftLeft<20>(hn::Sub(hn::Set(kU32, kLargestNvfp4Scale - 8), widen_bytes(bytes))));
+    const U32 largest = hn::Set(kU32, kLargestNvfp4Scale - (25 << 3));
+    return hn::BitCast(kF32, hn::ShiftLeft<20>(hn::Sub(largest, widen_bytes(bytes))));
   }
 
   template <class Use>
-  static HWY_INLINE void decode(const uint8_t* codes, F32 half_scale, const Use& use) {
+  static HWY_INLINE void decode(int part, const uint8_t* codes, F32 scale, const Use& use) {
     constexpr hn::ScalableTag<int8_t> kI8;
-    const auto doubled = hn::Dup128VecFromValues(kI8, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
-    const auto look_up = [&](U32 words) HWY_ATTR {
-      return hn::BitCast(kI32, hn::TableLookupBytes(doubled, hn::And(hn::BitCast(kI8, words), hn::Set(kI8, 15))));
-    };
+    const auto table = hn::Dup128VecFromValues(kI8, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
     const U32 words = load_words(codes);
-    const std::array even_and_odd{look_up(words), look_up(hn::ShiftRight<4>(words))};
-    HWY_UNROLL(8)
-    for (int step = 0; step < 8; ++step) {
-      const auto value = hn::ShiftRight<24>(hn::ShiftLeftSame(even_and_odd[step % 2], 24 - step / 2 * 8));
-      use(step, hn::Mul(hn::ConvertTo(kF32, value), half_scale));
-    }
+    const auto nibbles = hn::And(hn::BitCast(kI8, part % 2 == 0 ? words : hn::ShiftRight<4>(words)), hn::Set(kI8, 15));
+    const auto doubled = hn::TableLookupBytes(table, nibbles);
+    // An index with its top bit set gives zero.
+    const auto word = [part](uint32_t index) { return (4 * index + part / 2) << 24 | 0x808080; };
+    const U32 to_top = hn::Dup128VecFromValues(kU32, word(0), word(1), word(2), word(3));
+    const auto top = hn::BitCast(kI32, hn::TableLookupBytesOr0(doubled, hn::BitCast(kI8, to_top)));
+    use(part, hn::Mul(hn::ConvertTo(kF32, top), scale));
   }
 };
 

@@ -47,7 +47,7 @@ struct Sums {
     }
   }
 
-  HWY_INLINE void store(const Pass& pass) const {
+  HWY_INLINE void store(Pass pass) const {
     HWY_UNROLL(24)
     for (size_t i = 0; i < size_t{Rows} * kPanels; ++i) hn::StoreU(at[i / kPanels][i % kPanels], kF32, place(pass, i));
   }
@@ -69,6 +69,7 @@ template <Encoding E, int Rows, bool Save>
 HWY_NOINLINE void decode_pass(const Block& block, const Pass& pass, Weights* HWY_RESTRICT saved) {
   constexpr int kGroupDepth = std::max(scale_depth(E), chunk_depth(E));
   constexpr int kChunksPerGroup = kGroupDepth / chunk_depth(E);
+  constexpr int kDecodesPerChunk = Decoder<E>::kParts * kPanels;
   constexpr size_t kSteps = chunk_depth(E) / kStepDepth;
   constexpr size_t kChunkBytes = kPanels * kVectorBytes;
   constexpr size_t kFetchesPerChunk = divide_up(kChunkBytes, kCacheLine);
@@ -91,13 +92,16 @@ HWY_NOINLINE void decode_pass(const Block& block, const Pass& pass, Weights* HWY
     for (int chunk = 0; chunk < kChunksPerGroup; ++chunk) {
       HWY_UNROLL(4)
       for (size_t i = 0; i < kFetchesPerChunk; ++i, fetch += fetch_step) fetch_to_second_level(fetch);
-      HWY_UNROLL(4)
-      for (int panel = 0; panel < kPanels; ++panel) {
-        Decoder<E>::decode(codes + panel * kVectorBytes, scale[panel], [&](size_t step, Weights weights) HWY_ATTR {
+      // Panels are innermost, so that neighbouring products are independent and few operands are live.
+      HWY_UNROLL(32)
+      for (int i = 0; i < kDecodesPerChunk; ++i) {
+        const int panel = i % kPanels;
+        const auto use = [&](size_t step, Weights weights) HWY_ATTR {
           if constexpr (Save) saved[step * kPanels + panel] = weights;
           HWY_UNROLL(6)
           for (int row = 0; row < Rows; ++row) sums.add(row, panel, operands + step * sizeof(float), weights);
-        });
+        };
+        Decoder<E>::decode(i / kPanels, codes + panel * kVectorBytes, scale[panel], use);
       }
       codes += kChunkBytes;
       operands += kSteps * sizeof(float);
@@ -149,10 +153,11 @@ HWY_INLINE void replay(const Weights* weights, size_t steps, Pass pass, int rows
 template <Encoding E>
 void multiply_encoded(const Block& block, Pass pass, int rows) {
   static constexpr std::array kPasses{decode_pass<E, 1, false>, decode_pass<E, 2, false>, decode_pass<E, 3, false>,
-                                      decode_pass<E, 4, false>};
+                                      decode_pass<E, 4, false>, decode_pass<E, 5, false>};
   const size_t bytes = kTile.code_bytes(E, block.depth);
   pass.fetch_bytes = bytes;
-  if (rows <= kDecodingRows) return kPasses[rows - 1](block, pass, nullptr);
+  // A replay of one row would cost more than the registers that it frees.
+  if (rows <= kDecodingRows + 1) return kPasses[rows - 1](block, pass, nullptr);
 
   const size_t steps = block.depth / kStepDepth;
   const auto replay_capacity = [&](int count) { return divide_up(count, kReplayRows) * steps * kCacheLine; };
