@@ -39,7 +39,7 @@ struct Step {
 
 struct RowOutput {
   ScoredToken token;
-  bool finite = true;  // false if any logit was not; the token then means nothing
+  bool finite = true;  // false if any logit, or any head of the sequence so far, was not; the token then means nothing
 };
 
 // One entry for each output row, in the order of the segments.

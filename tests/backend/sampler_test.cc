@@ -140,5 +140,27 @@ TEST(Sampler, FlagsEveryNonFiniteLogit) {
   }
 }
 
+TEST(Sampler, FlagsASequenceWhoseEarlierHeadWasNotFiniteAndNoOther) {
+  const HeadColumns columns({1, 1, 64});
+  const BackendPlan plan{CacheLayout({1, 1, 64}, {{true}}, CacheFormat::kFp8, CacheFormat::kFp8), 2, 2, 3, 32};
+  for (const auto& [name, subject] : samplers()) {
+    for (const int column : {columns.key, columns.value, columns.index_query, columns.index_key}) {
+      const auto backend = subject.make(plan);
+      std::vector<float> values(size_t{3} * columns.end);
+      values[column] = NAN;
+      const auto heads = tensor_of(*backend, values, columns.end);
+      const auto ones = backend->load_vector(std::vector<float>(64, 1));
+      const auto no_rotation = backend->load_vector({});
+      backend->begin_step({{{0, {0, 0}, 2}, {1, {0}, 1}}, {{0, 0}, {1, 1}}, {{0, 2, 1}, {1, 1, 1}}});
+      backend->norm_rotate_store(0, {nullptr, nullptr, ones.get(), ones.get(), 1e-6, no_rotation.get()}, *heads);
+      backend->keep_output_rows({});
+      backend->sample(*tensor_of(*backend, {1, 2, 3, 4}, 2));
+      const StepResult result = backend->finish_step();
+      EXPECT_FALSE(result.at(0).finite) << name << " " << column;
+      EXPECT_TRUE(result.at(1).finite);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace dunlin::suite

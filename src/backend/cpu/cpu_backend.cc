@@ -45,13 +45,6 @@ class CpuBackend final : public host::HostBackend {
     products_.linear(floats(in), rows(), packed(matrix), floats(out));
   }
 
-  void norm_rotate_store(int layer, const HeadTransform& transform, Tensor& heads) override {
-    for (const host::Row& row : slots_.rows()) {
-      if (row.position % kPageTokens == 0) cache_.clear_values(row.slot->pages[row.position / kPageTokens], layer);
-    }
-    for_each_row([&](int row) { norm_rotate_store(layer, transform, slots_.rows()[row], floats(heads).row(row)); });
-  }
-
   void select_blocks(int layer, const Tensor& heads, const BlockSelection& rule, Indices& blocks) override {
     selector_.run(layer, slots_, floats(heads), rule, integers(blocks));
   }
@@ -69,7 +62,9 @@ class CpuBackend final : public host::HostBackend {
   }
 
  private:
-  void norm_rotate_store(int layer, const HeadTransform& transform, const host::Row& row, float* heads) const {
+  void begin_page(int page, int layer) override { cache_.clear_values(page, layer); }
+
+  void norm_rotate_store_row(int layer, const HeadTransform& transform, const host::Row& row, float* heads) override {
     const AttentionShape& shape = plan_.cache.shape();
     const HeadColumns columns(shape);
     const host::Rotation rotation(parameters(*transform.rotary_frequencies), row.position);

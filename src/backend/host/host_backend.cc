@@ -1,5 +1,6 @@
 #include "backend/host/host_backend.h"
 
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -44,7 +45,7 @@ void choose_experts(std::span<float> scores, std::span<const float> bias, float 
 }  // namespace
 
 HostBackend::HostBackend(const BackendPlan& plan, int threads, LogitMath math)
-    : plan_(plan), pool_(threads), slots_(plan.slots), samplers_(threads, Sampler(math)) {}
+    : plan_(plan), pool_(threads), slots_(plan.slots), math_(math), samplers_(threads, Sampler(math)) {}
 
 std::unique_ptr<Tensor> HostBackend::make_tensor(int rows, int cols) {
   // Kernels may write whole tiles of 64, and one more cache line keeps the rows of a column out of one cache set.
@@ -92,6 +93,20 @@ void HostBackend::embed(const Table& table, Tensor& out) {
   for_each_row([&](int row) {
     const auto [slot, position] = slots_.rows()[row];
     static_cast<const RowTable&>(table).view.decode_row(slot->tokens[position], floats(out).span(row));
+  });
+}
+
+void HostBackend::norm_rotate_store(int layer, const HeadTransform& transform, Tensor& heads) {
+  for (const Row& row : slots_.rows()) {
+    if (row.position % kPageTokens == 0) begin_page(row.slot->pages[row.position / kPageTokens], layer);
+  }
+  const HeadColumns columns(plan_.cache.shape());
+  const int width = transform.index_key_norm != nullptr ? columns.end : columns.index_query;
+  for_each_row([&](int index) {
+    const Row& row = slots_.rows()[index];
+    norm_rotate_store_row(layer, transform, row, floats(heads).row(index));
+    // An FP8 cache, or the choice of blocks, could hide this from the logits.
+    if (std::isnan(math_.maximum(floats(heads).row(index), width))) std::atomic_ref(row.slot->damaged) = true;
   });
 }
 

@@ -23,6 +23,7 @@ class HostBackend : public Backend {
 
   void begin_step(const Step& step) override;
   void embed(const Table& table, Tensor& out) override;
+  void norm_rotate_store(int layer, const HeadTransform& transform, Tensor& heads) final;
   void route(const Tensor& in, const Router& router, Routing& routing) override;
   void keep_output_rows(std::initializer_list<Tensor*> tensors) override;
   void sample(Tensor& logits) override;
@@ -36,6 +37,9 @@ class HostBackend : public Backend {
  protected:
   HostBackend(const BackendPlan& plan, int threads, LogitMath math);
 
+  // Comes before the first token of a page is stored.
+  virtual void begin_page(int /*page*/, int /*layer*/) {}
+  virtual void norm_rotate_store_row(int layer, const HeadTransform& transform, const Row& row, float* heads) = 0;
   // logits[row * experts + expert] = gate[expert] . in[row], in float32.
   virtual void router_logits(const Floats& in, std::span<const float> gate, int experts, float* logits) = 0;
 
@@ -57,6 +61,7 @@ class HostBackend : public Backend {
   Slots slots_;
 
  private:
+  LogitMath math_;
   std::vector<Sampler> samplers_;
   std::vector<float> router_scores_;
   std::deque<StepResult> results_;

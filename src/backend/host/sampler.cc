@@ -54,7 +54,7 @@ std::vector<TokenLogprob> likeliest(std::span<const float> logits, size_t count)
 RowOutput Sampler::next(std::span<float> logits, const Slot& slot, int position) {
   const int vocabulary = static_cast<int>(logits.size());
   const float maximum = math_.maximum(logits.data(), vocabulary);
-  if (std::isnan(maximum)) return {.finite = false};
+  if (slot.damaged || std::isnan(maximum)) return {.finite = false};
 
   const bool known = std::cmp_less(position + 1, slot.tokens.size());
   ScoredToken scored{.token = known ? slot.tokens[position + 1] : choose(logits, maximum, slot)};

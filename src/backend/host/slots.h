@@ -16,6 +16,7 @@ struct Slot {
   SamplingParams sampling;
   // With penalties: each token of the sequence, and how often the reply has it.
   std::unordered_map<TokenId, int> reply_counts;
+  bool damaged = false;  // one of its attention heads was not finite
 
   bool penalised() const;
   int reply_length() const { return static_cast<int>(tokens.size()) - prompt_length; }

@@ -3,6 +3,9 @@
 #include <hwy/cache_control.h>
 
 #include <chrono>
+#include <system_error>
+
+#include "base/error.h"
 
 namespace dunlin::host {
 namespace {
@@ -36,10 +39,17 @@ class Backoff {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+  } catch (const std::system_error& error) {
+    stop();
+    fail("cannot start {} threads: {}; lower --threads", threads, error.what());
+  }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   stopping_ = true;
   state_ += kJob;
   state_.notify_all();

@@ -34,6 +34,7 @@ class ThreadPool {
   void run(int tasks, const void* body, Call call);
   void take_tasks(int thread);
   void work(int thread);
+  void stop();
 
   std::vector<Share> shares_;
   const void* body_ = nullptr;

@@ -96,29 +96,6 @@ class ReferenceBackend final : public host::HostBackend {
     multiply(floats(in), rows(), matrix, floats(out));
   }
 
-  void norm_rotate_store(int layer, const HeadTransform& transform, Tensor& heads) override {
-    for_each_row([&](int index) {
-      const host::Row& row = slots_.rows()[index];
-      const host::Rotation rotation(parameters(*transform.rotary_frequencies), row.position);
-      const auto head_at = [&](int column, int head) { return head_of(heads, index, column, head); };
-      const auto transformed = [&](float* head, const Vector* norm) {
-        if (norm != nullptr) normalise(head, parameters(*norm), transform.epsilon, head);
-        rotate(head, rotation);
-        return head;
-      };
-      for (int head = 0; head < shape_.query_heads; ++head) transformed(head_at(0, head), transform.query_norm);
-      for (int head = 0; head < shape_.kv_heads; ++head) {
-        store(row, layer, CachePart::kKey, head, transformed(head_at(columns_.key, head), transform.key_norm));
-        store(row, layer, CachePart::kValue, head, head_at(columns_.value, head));
-      }
-      if (transform.index_key_norm == nullptr) return;
-      for (int head = 0; head < shape_.kv_heads; ++head) {
-        transformed(head_at(columns_.index_query, head), transform.index_query_norm);
-      }
-      store(row, layer, CachePart::kIndexKey, 0, transformed(head_at(columns_.index_key, 0), transform.index_key_norm));
-    });
-  }
-
   void select_blocks(int layer, const Tensor& heads, const BlockSelection& rule, Indices& blocks) override {
     for_each_row_and_group([&](int index, int group) {
       const host::Row& row = slots_.rows()[index];
@@ -207,6 +184,26 @@ class ReferenceBackend final : public host::HostBackend {
     std::vector<float> storage;
     Floats grid;
   };
+
+  void norm_rotate_store_row(int layer, const HeadTransform& transform, const host::Row& row, float* heads) override {
+    const host::Rotation rotation(parameters(*transform.rotary_frequencies), row.position);
+    const auto head_at = [&](int column, size_t head) { return heads + column + head * shape_.head_dim; };
+    const auto transformed = [&](float* head, const Vector* norm) {
+      if (norm != nullptr) normalise(head, parameters(*norm), transform.epsilon, head);
+      rotate(head, rotation);
+      return head;
+    };
+    for (int head = 0; head < shape_.query_heads; ++head) transformed(head_at(0, head), transform.query_norm);
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      store(row, layer, CachePart::kKey, head, transformed(head_at(columns_.key, head), transform.key_norm));
+      store(row, layer, CachePart::kValue, head, head_at(columns_.value, head));
+    }
+    if (transform.index_key_norm == nullptr) return;
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      transformed(head_at(columns_.index_query, head), transform.index_query_norm);
+    }
+    store(row, layer, CachePart::kIndexKey, 0, transformed(head_at(columns_.index_key, 0), transform.index_key_norm));
+  }
 
   void router_logits(const Floats& in, std::span<const float> gate, int experts, float* logits) override {
     for_each_row([&](size_t row) {
