@@ -65,6 +65,7 @@ Checkpoint open_folder(const EngineOptions& options, bool on_hub, TextNeeds need
   load_text(folder, needs, card);
   if (dummy) log::warning("--load-format dummy: the weights are random, so replies are noise");
   if (dummy || !on_hub) return checkpoint;
+  check_engine_fits(options, checkpoint.config, checkpoint.weights);
   return open_checkpoint(download(options.model, folder.filename().string(), HubFiles::kAll));
 }
 

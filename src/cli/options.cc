@@ -100,7 +100,8 @@ void add_engine_options(CLI::App& command, EngineOptions& options) {
   command.add_option("MODEL,--model", options.model, "A checkpoint folder, a Hugging Face id, or builtin:m3-mini")
       ->capture_default_str();
   command.add_option("--revision", options.revision, "The branch, tag or commit of a Hugging Face id")
-      ->capture_default_str();
+      ->capture_default_str()
+      ->take_last();
   add_flag(command, "--load-format", list_words(kLoadFormats),
            "dummy makes seeded random weights from the config alone",
            [&](auto& text) { options.load_format = read_word(text, kLoadFormats); });
@@ -171,7 +172,7 @@ void add_chat_command(CLI::App& app) {
   const auto options = std::make_shared<ChatOptions>();
   CLI::App& command = *app.add_subcommand("chat", "Talk to a model in the terminal");
   add_engine_options(command, options->engine);
-  command.add_option("--system-prompt", options->system_prompt, "Instructions that open the conversation");
+  command.add_option("--system-prompt", options->system_prompt, "Instructions that open the conversation")->take_last();
   add_flag(command, "--temperature", "X", "0 always takes the likeliest token (default: the model's)",
            [options](auto& text) { options->temperature = read_temperature(text); });
   add_flag(command, "--max-tokens", "N", "Most tokens in a reply (default: until the context is full)",

@@ -31,15 +31,41 @@ CacheDecision decide_cache(CacheChoice choice, Device device, bool checkpoint_as
   return {CacheFormat::kBf16, "auto: the checkpoint asks for nothing narrower"};
 }
 
+struct EnginePlan {
+  CacheDecision kv;
+  CacheDecision index;
+  int threads;
+  MemoryPlan memory;
+};
+
+EnginePlan plan_engine(const EngineOptions& options, const ModelConfig& config, const StoredWeights& weights) {
+  const CacheDecision kv = decide_cache(options.kv_cache_dtype, options.device, config.asks_for_fp8_kv);
+  const CacheDecision index = decide_cache(options.indexer_kv_dtype, options.device, false);
+  const MemoryRequest request{.usable_bytes = host::usable_memory_bytes(),
+                              .kv_format = kv.format,
+                              .index_format = index.format,
+                              .max_sequences = options.max_num_seqs,
+                              .max_step_rows = options.max_num_batched_tokens,
+                              .max_model_len = options.max_model_len,
+                              .cache_bytes = options.kv_cache_memory_bytes,
+                              .threads = options.threads ? *options.threads : host::usable_cores()};
+  return {kv, index, request.threads, plan_memory(config, weights, request)};
+}
+
 std::string with_commas(int number) {
   return number < 1000 ? std::to_string(number) : fmt::format("{},{:03}", with_commas(number / 1000), number % 1000);
 }
 
 void log_plan(const EngineOptions& options, const ModelConfig& config, const MemoryPlan& plan) {
-  log::info("Memory: {} of weights, up to {} for a step and {} of KV cache", log::readable_bytes(plan.weight_bytes),
+  log::info("Memory: {} of weights, up to {} to run and {} of KV cache", log::readable_bytes(plan.weight_bytes),
             log::readable_bytes(plan.scratch_bytes),
             log::readable_bytes(plan.backend.pages * plan.backend.cache.page_bytes()));
-  log::info("KV cache size: {} tokens", with_commas(plan.backend.pages * kPageTokens));
+  // InferenceX reads these words from the log, whatever the device.
+  log::info("GPU KV cache size: {} tokens (in host memory)", with_commas(plan.backend.pages * kPageTokens));
+  if (options.max_num_seqs > options.max_num_batched_tokens) {
+    log::warning("Only {} of --max-num-seqs {} can run at once, as each takes one of --max-num-batched-tokens",
+                 options.max_num_batched_tokens, options.max_num_seqs);
+  }
   const std::string reason = options.max_model_len ? "as requested"
                              : plan.max_model_len == config.max_positions
                                  ? "the model's limit"
@@ -50,20 +76,13 @@ void log_plan(const EngineOptions& options, const ModelConfig& config, const Mem
 
 }  // namespace
 
+void check_engine_fits(const EngineOptions& options, const ModelConfig& config, const StoredWeights& weights) {
+  plan_engine(options, config, weights);
+}
+
 std::unique_ptr<Generator> start_engine(const EngineOptions& options, const ModelConfig& config,
                                         const StoredWeights& weights) {
-  const CacheDecision kv = decide_cache(options.kv_cache_dtype, options.device, config.asks_for_fp8_kv);
-  const CacheDecision index = decide_cache(options.indexer_kv_dtype, options.device, false);
-  const MemoryPlan plan = plan_memory(config, weights,
-                                      {.usable_bytes = host::usable_memory_bytes(),
-                                       .kv_format = kv.format,
-                                       .index_format = index.format,
-                                       .max_sequences = options.max_num_seqs,
-                                       .max_step_rows = options.max_num_batched_tokens,
-                                       .max_model_len = options.max_model_len,
-                                       .cache_bytes = options.kv_cache_memory_bytes});
-
-  const int threads = options.threads ? *options.threads : host::usable_cores();
+  const auto [kv, index, threads, plan] = plan_engine(options, config, weights);
   std::unique_ptr<Backend> backend = options.device == Device::kReference
                                          ? make_reference_backend(plan.backend, threads)
                                          : make_cpu_backend(plan.backend, threads);

@@ -9,6 +9,9 @@
 
 namespace dunlin {
 
+// Throws the Error that start_engine would, for settings that this machine cannot meet.
+void check_engine_fits(const EngineOptions& options, const ModelConfig& config, const StoredWeights& weights);
+
 // Chooses the device and cache types, plans memory, loads the weights and starts the step loop, logging each choice.
 // Settings that cannot work are refused before any weight is read.
 std::unique_ptr<Generator> start_engine(const EngineOptions& options, const ModelConfig& config,

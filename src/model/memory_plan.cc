@@ -14,8 +14,10 @@ using log::readable_bytes;
 
 // Scoring a prompt takes logits for this many rows at a time, however few sequences run.
 constexpr int kMinStepOutputs = 128;
-// The host is shared with other programs, so by default the cache may grow to half of what the model leaves.
-constexpr uint64_t kDefaultCacheDivisor = 2;
+// A thread's tiles of sums and attention, beside its sampler's two copies of the logits.
+constexpr uint64_t kThreadBytes = uint64_t{3} << 20;
+// The tokenizer, requests and libraries.
+constexpr uint64_t kProcessBytes = uint64_t{128} << 20;
 
 uint64_t bytes_of(const StoredMatrix& matrix) {
   return matrix.rows *
@@ -52,12 +54,13 @@ BackendPlan plan_backend(const ModelConfig& config, const StoredWeights& weights
           .active_experts = config.active_experts};
 }
 
-uint64_t scratch_bytes(const ModelConfig& config, const BackendPlan& backend, uint64_t outputs) {
+uint64_t scratch_bytes(const ModelConfig& config, const BackendPlan& backend, uint64_t outputs, uint64_t threads) {
   const HeadColumns columns(config.attention);
   const uint64_t activations = uint64_t{3} * config.hidden_size + columns.end + columns.key;
   const uint64_t operands =
       uint64_t{1} * backend.max_input_width * (backend.active_experts + 1) + backend.max_mlp_width;
-  return sizeof(float) * (backend.max_rows * (activations + operands) + outputs * config.vocab_size);
+  return sizeof(float) * (backend.max_rows * (activations + operands) + (outputs + 2 * threads) * config.vocab_size) +
+         threads * kThreadBytes + kProcessBytes;
 }
 
 }  // namespace
@@ -70,13 +73,13 @@ MemoryPlan plan_memory(const ModelConfig& config, const StoredWeights& weights, 
   MemoryPlan plan{.backend = plan_backend(config, weights, request),
                   .max_step_outputs = std::min(request.max_step_rows, std::max(request.max_sequences, kMinStepOutputs)),
                   .weight_bytes = bytes_of(weights)};
-  plan.scratch_bytes = scratch_bytes(config, plan.backend, plan.max_step_outputs);
+  plan.scratch_bytes = scratch_bytes(config, plan.backend, plan.max_step_outputs, request.threads);
 
   const uint64_t page_bytes = plan.backend.cache.page_bytes();
   if (plan.weight_bytes + plan.scratch_bytes + page_bytes > request.usable_bytes) {
-    fail("the model needs {} for weights and {} for a step, but only {} of memory is available: {}",
+    fail("the model needs {} for weights and {} to run, but only {} of memory is available: {}",
          readable_bytes(plan.weight_bytes), readable_bytes(plan.scratch_bytes), readable_bytes(request.usable_bytes),
-         plan.weight_bytes < request.usable_bytes ? "lower --max-num-batched-tokens and --max-num-seqs"
+         plan.weight_bytes < request.usable_bytes ? "lower --max-num-batched-tokens, --max-num-seqs or --threads"
                                                   : "use a smaller or quantised checkpoint, or a larger machine");
   }
   const uint64_t spare = request.usable_bytes - plan.weight_bytes - plan.scratch_bytes;
@@ -90,8 +93,11 @@ MemoryPlan plan_memory(const ModelConfig& config, const StoredWeights& weights, 
 
   const uint64_t wanted_pages = divide_up(request.max_model_len.value_or(config.max_positions), kPageTokens);
   const uint64_t required_pages = request.max_model_len ? wanted_pages : 1;
-  const uint64_t default_pages = std::min({std::max(spare / kDefaultCacheDivisor / page_bytes, required_pages),
-                                           spare / page_bytes, wanted_pages * request.max_sequences});
+  // The host is shared with other programs, so the cache takes over half of what is left only for one full context.
+  const uint64_t spare_pages = spare / page_bytes;
+  const uint64_t one_context = std::max(required_pages, std::min(wanted_pages, spare_pages * 9 / 10));
+  const uint64_t default_pages =
+      std::min({std::max(spare_pages / 2, one_context), spare_pages, wanted_pages * request.max_sequences});
   const uint64_t pages = std::min<uint64_t>(request.cache_bytes ? *request.cache_bytes / page_bytes : default_pages,
                                             std::numeric_limits<int>::max() / kPageTokens);
   plan.backend.pages = static_cast<int>(pages);

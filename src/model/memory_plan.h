@@ -17,6 +17,7 @@ struct MemoryRequest {
   int max_step_rows = 0;
   std::optional<int> max_model_len;
   std::optional<uint64_t> cache_bytes;
+  int threads = 1;
 };
 
 struct MemoryPlan {
@@ -24,7 +25,7 @@ struct MemoryPlan {
   int max_step_outputs = 0;
   int max_model_len = 0;
   uint64_t weight_bytes = 0;
-  uint64_t scratch_bytes = 0;  // an upper bound
+  uint64_t scratch_bytes = 0;  // all but the weights and the cache, at most
 };
 
 // Sizes everything from shapes alone. Throws an Error that names the setting to change if something cannot fit.

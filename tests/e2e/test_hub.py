@@ -199,6 +199,11 @@ def test_checks_the_config_before_the_weights(hub):
     assert hub.downloads() == ["config.json"]
 
 
+def test_checks_the_memory_before_the_weights(hub):
+    assert "--kv-cache-memory-bytes asks for" in refusal("--kv-cache-memory-bytes", "900T")
+    assert not [name for name in hub.downloads() if name.endswith(".safetensors")]
+
+
 @pytest.mark.parametrize(
     ("partial", "ranges", "asked"),
     [

@@ -36,8 +36,22 @@ TEST(MemoryPlan, TakesTheLargestContextThatFits) {
   EXPECT_LT(tight.weight_bytes + tight.scratch_bytes + tight.backend.pages * tight.backend.cache.page_bytes(), kGiB);
 }
 
+TEST(MemoryPlan, TakesOverHalfOfTheMemoryOnlyForOneContext) {
+  const auto cache_share = [](int max_model_len) {
+    const MemoryPlan made = plan([&](auto& request) {
+      request.usable_bytes = 4 * kGiB;
+      request.max_sequences = 256;
+      if (max_model_len > 0) request.max_model_len = max_model_len;
+    });
+    return static_cast<double>(made.backend.pages * made.backend.cache.page_bytes()) /
+           static_cast<double>(4 * kGiB - made.weight_bytes - made.scratch_bytes);
+  };
+  EXPECT_NEAR(cache_share(0), 0.9, 0.01);
+  EXPECT_NEAR(cache_share(65536), 0.5, 0.01);
+}
+
 TEST(MemoryPlan, GrowsTheDefaultCacheForAContextThatWasAskedFor) {
-  const int longer = plan([](auto& request) { request.usable_bytes = kGiB; }).max_model_len * 3 / 2;
+  const int longer = plan([](auto& request) { request.usable_bytes = kGiB; }).max_model_len * 21 / 20;
   EXPECT_EQ(plan([&](auto& request) { request.usable_bytes = kGiB, request.max_model_len = longer; }).max_model_len,
             longer);
 }
