@@ -20,7 +20,7 @@ constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxListedTokens = 1024;  // in logit_bias, and in stop_token_ids
 constexpr double kGreedyBelow = 1e-5;
-constexpr float kBanningBias = -1e4;
+constexpr float kBanningBias = -1e30;  // beyond any temperature or penalty
 constexpr int kDefaultCompletionTokens = 16;
 
 bool asks_for_something(const Field& field) {
