@@ -14,7 +14,7 @@ dependencies:
   - fmt >=11
   - spdlog >=1.14,<2
   - libutf8proc >=2.9,<3
-  - pcre2 >=10.42,<11
+  - pcre2 10.47.*  # its Unicode version must be that of Hugging Face's tokenizers
   - openssl >=3,<4
   - libcurl >=8,<9
   - prometheus-cpp >=1.2,<2

@@ -2,6 +2,8 @@
 # Creates the conda environments and builds in them. The caller sets $root. All progress goes to stderr.
 : "${root:?}"
 envs=$root/.envs
+# A container may see all the cores of its host, but have memory for few compilers.
+jobs=$(($(nproc) < 8 ? $(nproc) : 8))
 
 fetch_micromamba() {
   local platform
@@ -28,28 +30,29 @@ create_environment() {
   if command -v micromamba >/dev/null; then
     micromamba create --yes --prefix "$1" --file "$2"
   elif command -v mamba >/dev/null; then
-    mamba env create --yes --prefix "$1" --file "$2"
+    MAMBA_ALWAYS_YES=true mamba env create --prefix "$1" --file "$2"
   elif command -v conda >/dev/null; then
-    conda env create --yes --prefix "$1" --file "$2"
+    CONDA_ALWAYS_YES=true conda env create --prefix "$1" --file "$2"
   else
     [[ -x $envs/micromamba ]] || fetch_micromamba
     "$envs/micromamba" create --yes --root-prefix "$envs/packages" --prefix "$1" --file "$2"
   fi
 }
 
-# environment NAME FILE: makes $envs/NAME match FILE.
+# environment NAME FILE: makes $envs/NAME match FILE. It holds absolute paths, so a moved one is made again too.
 environment() {
-  local prefix=$envs/$1 file=$root/$2
+  local prefix=$envs/$1 file=$root/$2 stamp
   mkdir -p "$envs"
+  stamp=$(readlink -f "$envs" && cat "$file")
   (
     flock 9
-    cmp -s "$file" "$prefix/created-from.yml" && exit
+    [[ -f $prefix/created-from && $(<"$prefix/created-from") == "$stamp" ]] && exit
     echo "Creating the $1 environment from $2..."
     rm -rf "$prefix"
     # Configured builds hold paths into the old toolchain.
-    [[ $1 != build ]] || rm -rf "$root/build"
+    [[ $1 != build ]] || rm -rf "$root"/build/{release,asan,tsan}
     create_environment "$prefix" "$file"
-    cp "$file" "$prefix/created-from.yml"
+    echo "$stamp" >"$prefix/created-from"
   ) >&2 9>"$envs/lock"
 }
 
@@ -72,6 +75,6 @@ build() {
     configure "$1"
     local pending
     pending=$("$envs/build/bin/ninja" -C "$root/build/$1" -n "$2")
-    [[ $pending == *"no work to do"* ]] || in_build_environment ninja -C "$root/build/$1" -j "$(nproc)" "$2"
-  ) >&2 8<"$root/CMakeLists.txt"
+    [[ $pending == *"no work to do"* ]] || in_build_environment ninja -C "$root/build/$1" -j "$jobs" "$2"
+  ) >&2 8>"$envs/build.lock"
 }

@@ -15,7 +15,7 @@ ruff format --check .
 mypy
 find src tests benchmarks \( -name '*.cc' -o -name '*.h' \) -print0 | xargs -0 clang-format --dry-run --Werror
 find src tests benchmarks -name '*.cc' -print0 |
-  xargs -0 -n 1 -P "$(nproc)" clang-tidy -p build/release --quiet \
+  xargs -0 -n 1 -P "$jobs" clang-tidy -p build/release --quiet \
     --extra-arg="--gcc-toolchain=$envs/build" --extra-arg="--target=$(uname -m)-conda-linux-gnu" \
     --extra-arg="--sysroot=$envs/build/$(uname -m)-conda-linux-gnu/sysroot" \
     --extra-arg="-isystem$envs/build/include" --extra-arg=-Wno-error

@@ -121,7 +121,7 @@ TEST(ChatTemplate, DamagedSourceRendersOrThrowsAnError) {
       "{% for k, v in n.k.items() if v is gt 1 %}{{ f('\\x41é'.split('A') | map('upper') | list) }}{% else %}x{% "
       "endfor %}";
   ASSERT_EQ(render(whole), "{{['É']2");
-  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(2);
   int refused = 0;
   for (int round = 0; round < 3000; ++round) {
     std::string source = whole;

@@ -69,7 +69,7 @@ std::pair<std::string, std::optional<std::string>> cut_at_stop(const std::string
 TEST(Detokenizer, JoinedPiecesEqualTheWholeDecode) {
   const Tokenizer tokenizer = ragged_tokenizer();
   const std::string letters[] = {"a", "a", "b", "é", "€", "\uFFFD"};
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(1);
   int stopped = 0;
   for (int round = 0; round < 5000; ++round) {
     std::vector<TokenId> ids(random() % 14);
