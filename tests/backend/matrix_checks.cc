@@ -75,6 +75,7 @@ double check_linear(const Subject& subject, const std::vector<WeightFormat>& for
   Random random(1);
   std::vector<Weights> parts;
   std::vector<MatrixView> views;
+  views.reserve(formats.size());
   for (const WeightFormat format : formats) {
     views.push_back(parts.emplace_back(random_weights(random, format, outputs, depth)).view);
   }

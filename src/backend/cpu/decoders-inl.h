@@ -33,8 +33,8 @@ using U16 = hn::Vec<decltype(kU16)>;
 
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
 constexpr size_t kVectorBytes = sizeof(float) * kLanes;
-// With six rows, as many accumulators as the registers hold.
-constexpr int kPanels = HWY_REGISTERS >= 32 ? 4 : 2;
+// With six rows, as many accumulators as the registers hold: AVX-512 and NEON have 32, and the others 16.
+constexpr int kPanels = kLanes >= 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr TileLayout kTile{kLanes, kLanes * kPanels, HWY_ARCH_X86 != 0 && HWY_NATIVE_DOT_BF16 != 0};
 // One step of a product takes 32 bits of each operand row.
 constexpr int kStepDepth = kTile.paired ? 2 : 1;
