@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <span>
@@ -26,6 +27,11 @@ using Vector = Opaque<struct VectorKind>;    // float32 parameters
 using Table = Opaque<struct TableKind>;      // weights that are read by row
 using Matrix = Opaque<struct MatrixKind>;    // weights packed for products
 
+using Directory = Opaque<struct DirectoryKind>;  // where a layer's experts are
+
+// Only products read an operand, so a back end may keep it in the format that they round to.
+enum class Precision { kFloat32, kOperand };
+
 constexpr int kNoBlock = -1;
 
 // The sizes that a back end allocates for, once.
@@ -37,6 +43,11 @@ struct BackendPlan {
   int max_input_width = 0;  // of any matrix outside the MLPs, and of their gates
   int max_mlp_width = 0;    // of all the MLPs and experts that one row goes through in a layer, together
   int active_experts = 0;
+  int experts = 0;
+  int max_tokens = 0;   // of one sequence
+  int max_outputs = 0;  // rows of a step that get logits
+  int vocabulary = 0;
+  int top_blocks = 0;
 };
 
 // Where each part starts in a row of the fused attention projection. Only sparse layers have the index parts.
@@ -62,7 +73,7 @@ struct HeadTransform {
 };
 
 struct Router {
-  const Vector* gate = nullptr;  // [experts, hidden]
+  const Vector* gate = nullptr;  // from load_router_gate
   const Vector* bias = nullptr;
   float scale = 1;
 };
@@ -75,6 +86,7 @@ struct MlpLayer {
   Mlp always;  // the dense MLP or the shared expert; null matrices if there is none
   std::vector<Mlp> routed;
   GatedActivation activation;
+  std::unique_ptr<Directory> directory;  // from list_experts
 };
 
 // For each row, the experts that it goes through and the weight of each.
@@ -92,12 +104,26 @@ class Backend {
   // For the log: "cpu (AVX2, 8 threads)".
   virtual std::string description() const = 0;
 
-  virtual std::unique_ptr<Tensor> make_tensor(int rows, int cols) = 0;
+  virtual std::unique_ptr<Tensor> make_tensor(int rows, int cols, Precision precision = Precision::kFloat32) = 0;
   virtual std::unique_ptr<Indices> make_indices(int rows, int cols) = 0;
   virtual std::unique_ptr<Vector> load_vector(std::span<const float> values) = 0;
   virtual std::unique_ptr<Table> load_table(const MatrixView& view) = 0;
   // Stacks the rows of the parts, which may differ in format. All but the last have a multiple of 64 rows.
   virtual std::unique_ptr<Matrix> load_matrix(std::span<const MatrixView> parts) = 0;
+  // [experts, hidden], kept exactly.
+  virtual std::unique_ptr<Vector> load_router_gate(std::span<const float> values, int /*experts*/) {
+    return load_vector(values);
+  }
+  virtual std::unique_ptr<Directory> list_experts(const MlpLayer& /*layer*/) { return nullptr; }
+  // How many threads may call load_matrix at once.
+  virtual int loading_threads() const { return 1; }
+
+  // How many steps are worth beginning before the first is finished.
+  virtual int depth() const { return 1; }
+  // A pass is the model's operations from embed to the logits, always the same. A back end may record them here, for
+  // the steps it chooses, and replay them in run_pass.
+  virtual void record_pass(const std::function<void()>& /*pass*/) {}
+  virtual void run_pass(const std::function<void()>& pass) { pass(); }
 
   virtual void begin_step(const Step& step) = 0;
   virtual void embed(const Table& table, Tensor& out) = 0;

@@ -40,14 +40,15 @@ constexpr float e4m3_to_float(uint8_t code) {
 }
 
 // Rounds to nearest, ties to even, and saturates at 448.
-inline uint8_t float_to_e4m3(float value) {
-  if (std::isnan(value)) return 0x7F;
-  const float magnitude = std::min(std::abs(value), kE4m3Max);
+constexpr uint8_t float_to_e4m3(float value) {
+  const uint32_t unsigned_bits = std::bit_cast<uint32_t>(value) & 0x7FFFFFFF;
+  if (unsigned_bits > 0x7F800000) return 0x7F;
+  const float magnitude = std::min(std::bit_cast<float>(unsigned_bits), float{kE4m3Max});
   const auto bits = std::bit_cast<uint32_t>(magnitude);
   // Adding 2^14 leaves the count of 2^-9 steps in the lowest bits.
   const uint32_t code = magnitude < 0x1p-6F ? std::bit_cast<uint32_t>(magnitude + 0x1p14F) & 0xF
                                             : ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3);
-  return static_cast<uint8_t>(code | (std::signbit(value) ? 0x80 : 0));
+  return static_cast<uint8_t>(code | (std::bit_cast<uint32_t>(value) >> 24 & 0x80));
 }
 
 constexpr float e8m0_to_float(uint8_t code) {

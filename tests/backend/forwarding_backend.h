@@ -10,7 +10,9 @@ class ForwardingBackend : public Backend {
   explicit ForwardingBackend(const BackendPlan& plan) : shape_(plan.cache.shape()), inner_(reference(plan)) {}
 
   std::string description() const override { return inner_->description(); }
-  std::unique_ptr<Tensor> make_tensor(int rows, int cols) override { return inner_->make_tensor(rows, cols); }
+  std::unique_ptr<Tensor> make_tensor(int rows, int cols, Precision precision) override {
+    return inner_->make_tensor(rows, cols, precision);
+  }
   std::unique_ptr<Indices> make_indices(int rows, int cols) override { return inner_->make_indices(rows, cols); }
   std::unique_ptr<Vector> load_vector(std::span<const float> values) override { return inner_->load_vector(values); }
   std::unique_ptr<Table> load_table(const MatrixView& view) override { return inner_->load_table(view); }

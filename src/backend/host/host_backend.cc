@@ -47,7 +47,7 @@ void choose_experts(std::span<float> scores, std::span<const float> bias, float 
 HostBackend::HostBackend(const BackendPlan& plan, int threads, LogitMath math)
     : plan_(plan), pool_(threads), slots_(plan.slots), math_(math), samplers_(threads, Sampler(math)) {}
 
-std::unique_ptr<Tensor> HostBackend::make_tensor(int rows, int cols) {
+std::unique_ptr<Tensor> HostBackend::make_tensor(int rows, int cols, Precision /*precision*/) {
   // Kernels may write whole tiles of 64, and one more cache line keeps the rows of a column out of one cache set.
   const size_t stride = round_up(cols, 64) + 16;
   return std::make_unique<Floats>(arena_.allocate<float>(rows * stride), cols, stride);

@@ -16,7 +16,7 @@ namespace dunlin::host {
 // What the back ends that compute on the host have in common: all but the arithmetic.
 class HostBackend : public Backend {
  public:
-  std::unique_ptr<Tensor> make_tensor(int rows, int cols) override;
+  std::unique_ptr<Tensor> make_tensor(int rows, int cols, Precision precision) override;
   std::unique_ptr<Indices> make_indices(int rows, int cols) override;
   std::unique_ptr<Vector> load_vector(std::span<const float> values) override;
   std::unique_ptr<Table> load_table(const MatrixView& view) override;
