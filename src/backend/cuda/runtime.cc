@@ -23,6 +23,14 @@ Handle as(const std::shared_ptr<void>& handle) {
 
 }  // namespace
 
+std::vector<int> compiled_architectures() { return {DUNLIN_CUDA_ARCHITECTURES}; }
+
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "asking for the driver's version");
+  return version;
+}
+
 int count_devices() {
   int count = 0;
   check(cudaGetDeviceCount(&count), "looking for GPUs");

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 // All that the back end asks of the CUDA runtime. Tests link an emulator in its place. Failures throw an Error.
 namespace dunlin::cuda {
@@ -19,6 +20,9 @@ struct Chip {
   uint64_t total_bytes = 0;
 };
 
+// The chips that the kernels were compiled for.
+std::vector<int> compiled_architectures();
+int driver_version();  // 13000 for CUDA 13.0; 0 without a driver
 int count_devices();
 Chip describe_device(int device);
 // Everything below acts on the device that the calling thread chose last.
