@@ -8,6 +8,7 @@ find_package(OpenSSL 3 REQUIRED)
 find_package(CURL REQUIRED)
 find_package(prometheus-cpp REQUIRED)
 find_path(BEAST_INCLUDE_DIR boost/beast.hpp REQUIRED)
+find_path(CUTLASS_INCLUDE_DIR cute/tensor.hpp)
 
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)

@@ -1,8 +1,8 @@
 function(dunlin_source_options target)
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   # Designated initialisers leave out the fields whose defaults are right.
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
-                                           $<$<BOOL:${DUNLIN_WERROR}>:-Werror>)
+  set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${DUNLIN_WERROR}>:-Werror>)
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 endfunction()
 
 # One library for each folder of src/. USES lists all that the folder may depend on.
@@ -11,6 +11,12 @@ function(dunlin_library name)
   add_library(dunlin_${name} STATIC ${ARG_SOURCES})
   target_link_libraries(dunlin_${name} PUBLIC ${ARG_USES})
   dunlin_source_options(dunlin_${name})
+endfunction()
+
+# A module takes its own copy of what it uses from this library.
+function(dunlin_usable_in_modules name)
+  set_target_properties(dunlin_${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(dunlin_${name} PRIVATE -fno-semantic-interposition)
 endfunction()
 
 # One GoogleTest program. The label `concurrency` also runs it under the sanitizers in CI.

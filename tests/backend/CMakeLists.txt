@@ -1,5 +1,5 @@
 dunlin_test(backend
-  SOURCES attention_checks.cc matrix_checks.cc operations_test.cc sampler_test.cc wrong_variants_test.cc
-  USES dunlin_backend
+  SOURCES operations_test.cc sampler_test.cc wrong_variants_test.cc
+  USES dunlin_selftest
   LABELS concurrency)
 dunlin_test(thread_pool SOURCES thread_pool_test.cc USES dunlin_backend LABELS concurrency)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backend/suite.h"
+#include "selftest/suite.h"
 
 namespace dunlin::suite {
 

@@ -28,7 +28,9 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Operation,
 // Both back ends share the angles, and the oracle checkpoints stop at a few thousand tokens.
 TEST(Reference, RotatesByTheFloat32AngleAtTheLastPosition) {
   constexpr int kPosition = 1048575;
-  const auto backend = reference(plan_for_rows(1, 64));
+  BackendPlan plan = plan_for_rows(1, 64);
+  plan.max_tokens = kPosition + 1;
+  const auto backend = reference(plan);
   std::vector<float> values(HeadColumns({1, 1, 64}).end);
   values[1] = values[4] = 1;
   const auto heads = tensor_of(*backend, values, static_cast<int>(values.size()));

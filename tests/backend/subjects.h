@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/kernels.h"
-#include "backend/suite.h"
+#include "selftest/suite.h"
 
 namespace dunlin::suite {
 

@@ -1,9 +1,10 @@
+#include "selftest/attention_checks.h"
+
 #include <fmt/format.h>
 
 #include <array>
 #include <utility>
 
-#include "backend/suite.h"
 #include "base/numbers.h"
 
 namespace dunlin::suite {
@@ -14,16 +15,17 @@ constexpr int kLayer = 1;
 constexpr CachedLayer kScaledLayer{true, 0.5, 0.25};
 constexpr int kMaxRows = 256;
 
-// Rows at the end of a sequence.
-struct Ending {
-  int length;
-  int rows;
-};
-
-// The pool starts with over 2^32 bytes that are never touched.
-BackendPlan cache_plan(AttentionShape shape, CacheFormat format, int slots) {
-  const CacheLayout layout(shape, {{}, kScaledLayer}, format, format);
-  return {layout, static_cast<int>((uint64_t{1} << 32) / layout.page_bytes()) + 200, slots, kMaxRows, 32};
+BackendPlan cache_plan(const CacheCase& test, int slots, int max_tokens, int top_blocks) {
+  const CacheLayout layout(test.shape, {{}, kScaledLayer}, test.format, test.index_format);
+  return {.cache = layout,
+          .pages = static_cast<int>(test.untouched_bytes / layout.page_bytes()) + 200,
+          .slots = slots,
+          .max_rows = kMaxRows,
+          .max_input_width = HeadColumns(test.shape).key,
+          .max_tokens = max_tokens,
+          .max_outputs = 1,
+          .vocabulary = 1,
+          .top_blocks = top_blocks};
 }
 
 // Pages are dealt from the end of the pool, and the step's other slots are left alone.
@@ -50,11 +52,12 @@ class Sequences {
 struct Stored {
   std::vector<float> queries;
   std::vector<float> cached;
-  std::vector<float> cache_scales;
+  std::vector<float> fp8_scales;  // 0 for a value of another format
 };
 
-Stored run_store(const MakeBackend& make, AttentionShape shape, CacheFormat format, int pairs, bool norms) {
-  const BackendPlan plan = cache_plan(shape, format, 4);
+Stored run_store(const MakeBackend& make, const CacheCase& cache, int pairs, bool norms) {
+  const AttentionShape& shape = cache.shape;
+  const BackendPlan plan = cache_plan(cache, 4, 1048576, 0);
   const auto backend = make(plan);
   Sequences sequences(plan);
   std::vector<std::pair<int, int>> places;
@@ -91,7 +94,7 @@ Stored run_store(const MakeBackend& make, AttentionShape shape, CacheFormat form
   for (const auto& [page, token] : places) {
     const auto read = [&](CachePart part, int head, float scale) {
       std::ranges::copy(backend->read_cache(page, kLayer, part, head, token), std::back_inserter(stored.cached));
-      stored.cache_scales.resize(stored.cached.size(), scale);
+      stored.fp8_scales.resize(stored.cached.size(), plan.cache.format(part) == CacheFormat::kFp8 ? scale : 0);
     };
     for (int head = 0; head < shape.kv_heads; ++head) {
       read(CachePart::kKey, head, kScaledLayer.key_scale);
@@ -101,33 +104,6 @@ Stored run_store(const MakeBackend& make, AttentionShape shape, CacheFormat form
   }
   return stored;
 }
-
-// Against a float32 cache, a stored value may be off by one rounding of its format.
-double check_store(const Subject& subject, AttentionShape shape, CacheFormat format, int pairs, bool norms) {
-  const Stored actual = run_store(subject.make, shape, format, pairs, norms);
-  Stored expected = run_store(reference, shape, CacheFormat::kFloat32, pairs, norms);
-  const bool fp8 = format == CacheFormat::kFp8;
-  for (size_t i = 0; fp8 && i < expected.cached.size(); ++i) {
-    expected.cached[i] = std::min(expected.cached[i], kE4m3Max * expected.cache_scales[i]);
-  }
-  // A norm's sum and a few products, on a pair of channels whose sizes add up to less than this.
-  constexpr double kLargestPair = 16;
-  const double arithmetic = (shape.head_dim + 16) * kFloat32Roundoff * kLargestPair;
-  const auto cache_bound = [&](size_t i) {
-    const double size = std::abs(expected.cached[i]);
-    return 2 * arithmetic +
-           (fp8 ? std::max(size, 0x1p-6 * expected.cache_scales[i]) * kE4m3Roundoff : size * kBf16Roundoff);
-  };
-  return std::max(worst_error(actual.queries, expected.queries, [&](size_t) { return arithmetic; }),
-                  worst_error(actual.cached, expected.cached, cache_bound));
-}
-
-struct AttentionCase {
-  AttentionShape shape;
-  CacheFormat format;
-  BlockSelection rule;  // no top_blocks: dense
-  std::vector<Ending> endings;
-};
 
 struct Attended {
   std::vector<int> blocks;
@@ -164,13 +140,14 @@ std::vector<float> random_heads(Random& random, const AttentionShape& shape, siz
 Attended run_attention(const MakeBackend& make, const AttentionCase& test, const std::vector<float>& last_heads) {
   constexpr int kCommonPages = 7;
   constexpr int kStrongPages = 3;
-  const BackendPlan plan = cache_plan(test.shape, test.format, static_cast<int>(test.endings.size()));
+  const int longest = std::max(kPageTokens, std::ranges::max(test.endings, {}, &Ending::length).length);
+  const BackendPlan plan = cache_plan(test.cache, static_cast<int>(test.endings.size()), longest, test.rule.top_blocks);
   const auto backend = make(plan);
-  const HeadColumns columns(test.shape);
+  const HeadColumns columns(test.cache.shape);
   const auto heads = backend->make_tensor(kMaxRows, columns.end);
   const auto no_rotation = backend->load_vector({});
   // With an epsilon that swamps the sum of squares, this norm changes nothing.
-  const auto unit = backend->load_vector(std::vector<float>(test.shape.head_dim, 0x1p20F));
+  const auto unit = backend->load_vector(std::vector<float>(test.cache.shape.head_dim, 0x1p20F));
   const HeadTransform transform{nullptr, nullptr, unit.get(), unit.get(), 0x1p40F, no_rotation.get()};
   Sequences sequences(plan);
   Random random(8);
@@ -185,7 +162,7 @@ Attended run_attention(const MakeBackend& make, const AttentionCase& test, const
     store(std::vector<float>(size_t{kPageTokens} * columns.end, NAN));  // an earlier request's remains
     if (tokens == 0) return page;
     sequences.add({page}, {tokens, tokens});
-    store(random_heads(random, test.shape, tokens, index_key_limit));
+    store(random_heads(random, test.cache.shape, tokens, index_key_limit));
     return page;
   };
 
@@ -205,15 +182,40 @@ Attended run_attention(const MakeBackend& make, const AttentionCase& test, const
   store(last_heads);
 
   const bool sparse = test.rule.top_blocks > 0;
-  const auto blocks = backend->make_indices(kMaxRows, test.shape.kv_heads * test.rule.top_blocks);
-  const auto out = backend->make_tensor(kMaxRows, columns.key);
+  const auto blocks = backend->make_indices(kMaxRows, test.cache.shape.kv_heads * test.rule.top_blocks);
+  const auto out = backend->make_tensor(kMaxRows, columns.key, Precision::kOperand);
   if (sparse) backend->select_blocks(kLayer, *heads, test.rule, *blocks);
   backend->attend(kLayer, *heads, sparse ? blocks.get() : nullptr, *out);
   return {backend->read(*blocks), backend->read(*out)};
 }
 
+}  // namespace
+
+// Against a float32 cache, a stored value may be off by one rounding of its format.
+double check_store(const Subject& subject, const CacheCase& cache, int pairs, bool norms) {
+  const Stored actual = run_store(subject.make, cache, pairs, norms);
+  Stored expected = run_store(
+      reference, {cache.shape, CacheFormat::kFloat32, CacheFormat::kFloat32, cache.untouched_bytes}, pairs, norms);
+  const std::vector<float>& scales = actual.fp8_scales;
+  if (scales.size() != expected.cached.size()) return INFINITY;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    if (scales[i] != 0) expected.cached[i] = std::min(expected.cached[i], kE4m3Max * scales[i]);
+  }
+  // A norm's sum and a few products, on a pair of channels whose sizes add up to less than this.
+  constexpr double kLargestPair = 16;
+  const double arithmetic = (cache.shape.head_dim + 16) * kFloat32Roundoff * kLargestPair;
+  const auto cache_bound = [&](size_t i) {
+    const double size = std::abs(expected.cached[i]);
+    return 2 * arithmetic +
+           (scales[i] != 0 ? std::max(size, 0x1p-6 * scales[i]) * kE4m3Roundoff : size * kBf16Roundoff);
+  };
+  return std::max(worst_error(actual.queries, expected.queries, [&](size_t) { return arithmetic; }),
+                  worst_error(actual.cached, expected.cached, cache_bound));
+}
+
 // Rounding the query moves each score by at most `shift`, and so each weight by a factor of exp(2 * shift); the weights
-// are then rounded too. A head that averages has exact weights and sums, so a single wrong token shows.
+// are then rounded too, as is the result. A head that averages has exact weights and sums, so a single wrong token
+// shows.
 double check_attention(const Subject& subject, const AttentionCase& test) {
   std::vector<int> visible;
   for (const Ending& ending : test.endings) {
@@ -221,15 +223,15 @@ double check_attention(const Subject& subject, const AttentionCase& test) {
     visible.resize(visible.size() + ending.rows, std::min(most, ending.length));
   }
   Random random(9);
-  const std::vector<float> heads = random_heads(random, test.shape, visible.size(), 2);
+  const std::vector<float> heads = random_heads(random, test.cache.shape, visible.size(), 2);
   const Attended actual = run_attention(subject.make, test, heads);
   const Attended expected = run_attention(reference, test, heads);
 
-  const HeadColumns columns(test.shape);
-  const size_t dim = test.shape.head_dim;
+  const HeadColumns columns(test.cache.shape);
+  const size_t dim = test.cache.shape.head_dim;
   std::vector<double> bounds;
   for (size_t row = 0; row < visible.size(); ++row) {
-    for (size_t head = 0; std::cmp_less(head, test.shape.query_heads); ++head) {
+    for (size_t head = 0; std::cmp_less(head, test.cache.shape.query_heads); ++head) {
       double size = 0;
       for (size_t i = 0; i < dim; ++i) size += std::abs(heads[row * columns.end + head * dim + i]);
       const double shift = (subject.operand_roundoff + 16 * kFloat32Roundoff) * size * kLargestKey / std::sqrt(dim);
@@ -237,11 +239,12 @@ double check_attention(const Subject& subject, const AttentionCase& test) {
       bounds.push_back((weights + (2 * visible[row] + 16) * kFloat32Roundoff) * kLargestValue);
     }
   }
+  const auto bound = [&](size_t i) {
+    return bounds[i / dim] + subject.operand_roundoff * (std::abs(expected.out[i]) + bounds[i / dim]);
+  };
   return std::max(test.rule.top_blocks > 0 ? inequality(actual.blocks, expected.blocks) : 0,
-                  worst_error(actual.out, expected.out, [&](size_t i) { return bounds[i / dim]; }));
+                  worst_error(actual.out, expected.out, bound));
 }
-
-}  // namespace
 
 Checks attention_checks() {
   using std::placeholders::_1;
@@ -252,13 +255,14 @@ Checks attention_checks() {
   Checks checks;
   for (const CacheFormat format : {CacheFormat::kBf16, CacheFormat::kFp8}) {
     const auto named = [&](std::string_view name) { return fmt::format("{}_{}", name, name_of(format)); };
-    checks[named("store_m3")] = std::bind(check_store, _1, kM3, format, 32, true);
-    checks[named("store_llama")] = std::bind(check_store, _1, kLlama, format, 32, false);
-    checks[named("store_odd_rotary_width")] = std::bind(check_store, _1, kNarrow, format, 11, true);
+    checks[named("store_m3")] = std::bind(check_store, _1, CacheCase{kM3, format, format}, 32, true);
+    checks[named("store_llama")] = std::bind(check_store, _1, CacheCase{kLlama, format, format}, 32, false);
+    checks[named("store_odd_rotary_width")] = std::bind(check_store, _1, CacheCase{kNarrow, format, format}, 11, true);
 
     const auto add = [&](std::string_view name, AttentionShape shape, BlockSelection rule,
                          std::vector<Ending> endings) {
-      checks[named(name)] = std::bind(check_attention, _1, AttentionCase{shape, format, rule, std::move(endings)});
+      checks[named(name)] =
+          std::bind(check_attention, _1, AttentionCase{{shape, format, format}, rule, std::move(endings)});
     };
     add("dense_batch", kLlama, {}, {{1, 1}, {128, 1}, {129, 1}, {33, 33}, {300, 70}, {1500, 1}});
     add("dense_one_long_row", kM3, {}, {{4096, 1}});
@@ -270,7 +274,8 @@ Checks attention_checks() {
     add("sparse_at_131071", kNarrow, kM3Rule, {{131072, 1}});
   }
   checks["sparse_at_1048575"] =
-      std::bind(check_attention, _1, AttentionCase{{2, 1, 64}, CacheFormat::kBf16, kM3Rule, {{1048576, 1}}});
+      std::bind(check_attention, _1,
+                AttentionCase{{{2, 1, 64}, CacheFormat::kBf16, CacheFormat::kBf16}, kM3Rule, {{1048576, 1}}});
   return checks;
 }
 

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/reference/reference_backend.h"
 
 // The operation suite. Each check gives a back end and `reference` the same inputs, and returns the largest error as a
 // multiple of its bound, so at most 1 passes. Bounds follow from the formats and the inputs. Where an operation makes
@@ -25,21 +24,14 @@ using MakeBackend = std::function<std::unique_ptr<Backend>(const BackendPlan&)>;
 
 struct Subject {
   MakeBackend make;
-  double operand_roundoff;  // of activations, as they enter a product
+  double operand_roundoff;  // of activations, in an operand tensor and as they enter a product
 };
 
 using Checks = std::map<std::string, std::function<double(const Subject&)>>;
 
-Checks matrix_checks();
-Checks attention_checks();
+Checks all_checks();
 
-inline Checks all_checks() {
-  Checks checks = matrix_checks();
-  checks.merge(attention_checks());
-  return checks;
-}
-
-inline std::unique_ptr<Backend> reference(const BackendPlan& plan) { return make_reference_backend(plan, 2); }
+std::unique_ptr<Backend> reference(const BackendPlan& plan);
 
 template <class T>
 double worst_error(const std::vector<T>& actual, const std::vector<T>& expected,
@@ -64,45 +56,21 @@ class Random {
   explicit Random(unsigned seed) : engine_(seed) {}
 
   int between(int low, int high) { return low + static_cast<int>(engine_() % (high - low + 1)); }
-
-  std::vector<float> normal(size_t count, float deviation = 1, float mean = 0) {
-    std::normal_distribution distribution(mean, deviation);
-    std::vector<float> values(count);
-    for (float& value : values) value = distribution(engine_);
-    return values;
-  }
-
-  std::vector<float> integers(size_t count, int limit, float unit = 1) {
-    std::vector<float> values(count);
-    for (float& value : values) value = static_cast<float>(between(-limit, limit)) * unit;
-    return values;
-  }
+  std::vector<float> normal(size_t count, float deviation = 1, float mean = 0);
+  std::vector<float> integers(size_t count, int limit, float unit = 1);
 
  private:
   std::mt19937 engine_;
 };
 
-// A plan, and a step of one sequence, for operations that do not touch the cache.
-inline BackendPlan plan_for_rows(int rows, int input_width, int mlp_width = 0, int active_experts = 0) {
-  return {CacheLayout({1, 1, 64}, {{}}, CacheFormat::kBf16, CacheFormat::kBf16),
-          1,
-          1,
-          rows,
-          input_width,
-          mlp_width,
-          active_experts};
-}
+std::vector<float> rounded_to_bf16(std::vector<float> values);
 
-inline Step step_of_rows(int rows) {
-  return {{{.tokens = std::vector<TokenId>(rows), .prompt_length = rows}},
-          std::vector<PageGrant>(rows / kPageTokens + 1),
-          {{0, rows, rows}}};
-}
+// A plan, and a step of one sequence, for operations that do not touch the cache. Every row is an output, and
+// `input_width` stands for the vocabulary too.
+BackendPlan plan_for_rows(int rows, int input_width, int mlp_width = 0, int active_experts = 0, int experts = 0);
+Step step_of_rows(int rows);
 
-inline std::unique_ptr<Tensor> tensor_of(Backend& backend, const std::vector<float>& values, int cols) {
-  auto tensor = backend.make_tensor(static_cast<int>(values.size()) / cols, cols);
-  backend.write(*tensor, values);
-  return tensor;
-}
+std::unique_ptr<Tensor> tensor_of(Backend& backend, const std::vector<float>& values, int cols,
+                                  Precision precision = Precision::kFloat32);
 
 }  // namespace dunlin::suite

@@ -1,0 +1,37 @@
+# libdunlin-cuda.so, beside the program. The CUDA runtime is linked in, so it needs only the driver.
+set(known_architectures 80 89 90a 100a 103a 120a)
+foreach(architecture IN LISTS DUNLIN_CUDA_ARCHITECTURES)
+  if(NOT architecture IN_LIST known_architectures)
+    message(FATAL_ERROR "DUNLIN_CUDA_ARCHITECTURES has '${architecture}', which is not one of ${known_architectures}")
+  endif()
+endforeach()
+
+# Machine code only: without PTX, the driver has nothing to compile at start.
+list(TRANSFORM DUNLIN_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_STANDARD 20)
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+find_package(CUDAToolkit 13 REQUIRED)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/backend/cuda/*.cc src/backend/cuda/*.cu)
+add_library(dunlin_cuda MODULE ${sources})
+target_link_libraries(dunlin_cuda PRIVATE dunlin_backend CUDA::cudart_static)
+target_link_options(dunlin_cuda PRIVATE LINKER:--no-undefined)
+dunlin_source_options(dunlin_cuda)
+string(REPLACE "a" "" numbers "${DUNLIN_CUDA_ARCHITECTURES}")
+list(JOIN numbers "," numbers)
+set_source_files_properties(src/backend/cuda/runtime.cc PROPERTIES COMPILE_DEFINITIONS DUNLIN_CUDA_ARCHITECTURES=${numbers})
+if(CUTLASS_INCLUDE_DIR)
+  target_include_directories(dunlin_cuda SYSTEM PRIVATE ${CUTLASS_INCLUDE_DIR})
+endif()
+
+set(flags --expt-relaxed-constexpr -lineinfo --compress-mode=size -Xfatbin=-compress-all -Xptxas=--warn-on-spills)
+set(launcher ${CMAKE_CUDA_COMPILER_LAUNCHER})
+if(DUNLIN_WERROR)
+  list(APPEND flags --Werror=all-warnings -Xptxas=--warning-as-error)
+  list(PREPEND launcher bash ${PROJECT_SOURCE_DIR}/tools/strict_nvcc.sh)
+endif()
+target_compile_options(dunlin_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+set_target_properties(dunlin_cuda PROPERTIES OUTPUT_NAME dunlin-cuda LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None
+                                             CUDA_COMPILER_LAUNCHER "${launcher}")

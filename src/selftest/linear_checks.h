@@ -1,0 +1,13 @@
+#pragma once
+
+#include "selftest/suite.h"
+
+namespace dunlin::suite {
+
+// One matrix, with a part of `outputs` rows in each format, times each count of rows.
+double check_linear(const Subject& subject, const std::vector<WeightFormat>& formats, int outputs, int depth,
+                    const std::vector<int>& row_counts, bool exact_inputs);
+
+Checks linear_checks();
+
+}  // namespace dunlin::suite
