@@ -6,9 +6,19 @@
 
 namespace dunlin {
 
-enum class Device { kAuto, kCpu, kReference };
+enum class Device { kAuto, kCuda, kCpu, kReference };
 enum class CacheChoice { kAuto, kBf16, kFp8 };
 enum class LoadFormat { kAuto, kDummy };
+
+struct DeviceOptions {
+  Device kind = Device::kAuto;
+  std::optional<int> threads;
+  bool portable_kernels = false;
+};
+
+constexpr int kCpuBatchedTokens = 512;
+constexpr int kGpuBatchedTokens = 8192;
+constexpr int kDefaultLargestGraph = 512;
 
 // The settings that `serve` and `chat` share.
 struct EngineOptions {
@@ -16,14 +26,16 @@ struct EngineOptions {
   std::string revision = "main";
   LoadFormat load_format = LoadFormat::kAuto;
   uint64_t seed = 0;  // of dummy weights, and of requests that bring none
-  Device device = Device::kAuto;
-  std::optional<int> threads;
+  DeviceOptions device;
   std::optional<int> max_model_len;
   int max_num_seqs = 256;
-  int max_num_batched_tokens = 512;
+  std::optional<int> max_num_batched_tokens;
   CacheChoice kv_cache_dtype = CacheChoice::kAuto;
   CacheChoice indexer_kv_dtype = CacheChoice::kAuto;
   std::optional<uint64_t> kv_cache_memory_bytes;
+  std::optional<double> gpu_memory_utilization;
+  bool enforce_eager = false;
+  std::optional<int> max_cudagraph_capture_size;
 };
 
 }  // namespace dunlin

@@ -56,7 +56,8 @@ Checkpoint open_mini(const EngineOptions& options, TextNeeds needs, ModelCard& c
   return mini_checkpoint(options.seed);
 }
 
-Checkpoint open_folder(const EngineOptions& options, bool on_hub, TextNeeds needs, ModelCard& card) {
+Checkpoint open_folder(const EngineOptions& options, const ChosenDevice& device, bool on_hub, TextNeeds needs,
+                       ModelCard& card) {
   const fs::path folder =
       on_hub ? download(options.model, options.revision, HubFiles::kNoWeights) : fs::path(options.model);
   const bool dummy = options.load_format == LoadFormat::kDummy;
@@ -65,7 +66,7 @@ Checkpoint open_folder(const EngineOptions& options, bool on_hub, TextNeeds need
   load_text(folder, needs, card);
   if (dummy) log::warning("--load-format dummy: the weights are random, so replies are noise");
   if (dummy || !on_hub) return checkpoint;
-  check_engine_fits(options, checkpoint.config, checkpoint.weights);
+  check_engine_fits(options, device, checkpoint.config, checkpoint.weights);
   return open_checkpoint(download(options.model, folder.filename().string(), HubFiles::kAll));
 }
 
@@ -77,15 +78,18 @@ std::unique_ptr<ServedModel> load_model(const EngineOptions& options, std::vecto
   if (!on_hub && options.revision != EngineOptions().revision) {
     fail("--revision applies to a Hugging Face id, which {} is not", options.model);
   }
+  const ChosenDevice device = choose_device(options.device);
   if (names.empty()) names = {options.model};
   ModelCard card{.names = std::move(names), .seed = options.seed};
-  const Checkpoint checkpoint = is_mini ? open_mini(options, needs, card) : open_folder(options, on_hub, needs, card);
+  const Checkpoint checkpoint =
+      is_mini ? open_mini(options, needs, card) : open_folder(options, device, on_hub, needs, card);
   card.defaults = checkpoint.config.generation;
   if (card.tokenizer && card.tokenizer->vocab_size() > checkpoint.config.vocab_size) {
     log::warning("The tokenizer has {} tokens but the model only {}: a prompt with any of the others will be refused",
                  card.tokenizer->vocab_size(), checkpoint.config.vocab_size);
   }
-  return std::make_unique<ServedModel>(std::move(card), start_engine(options, checkpoint.config, checkpoint.weights));
+  return std::make_unique<ServedModel>(std::move(card),
+                                       start_engine(options, device, checkpoint.config, checkpoint.weights));
 }
 
 }  // namespace dunlin

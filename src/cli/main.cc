@@ -27,6 +27,7 @@ int run(int argc, char** argv) {
   dunlin::add_serve_command(app);
   dunlin::add_chat_command(app);
   dunlin::add_bench_command(app);
+  dunlin::add_selftest_command(app);
   try {
     app.parse(read_arguments(argc, argv));
     if (app.get_subcommands().empty()) throw CLI::CallForHelp();

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/chat.h"
+#include "cli/selftest.h"
 #include "cli/serve.h"
 
 namespace dunlin {
@@ -23,7 +24,8 @@ const Words<CacheChoice> kCacheTypes{{"auto", CacheChoice::kAuto},
                                      {"bf16", CacheChoice::kBf16},
                                      {"fp8", CacheChoice::kFp8},
                                      {"fp8_e4m3", CacheChoice::kFp8}};
-const Words<Device> kDevices{{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"reference", Device::kReference}};
+const Words<Device> kDevices{
+    {"auto", Device::kAuto}, {"cuda", Device::kCuda}, {"cpu", Device::kCpu}, {"reference", Device::kReference}};
 const Words<LoadFormat> kLoadFormats{
     {"auto", LoadFormat::kAuto}, {"safetensors", LoadFormat::kAuto}, {"dummy", LoadFormat::kDummy}};
 
@@ -65,12 +67,23 @@ int read_int(const std::string& text, int least = 1, int most = INT32_MAX) {
   return static_cast<int>(read_count(text, least, most));
 }
 
-float read_temperature(const std::string& text) {
+// NaN unless all of the text is a number.
+double read_number(const std::string& text) {
   const char* end = text.data() + text.size();
-  float value = 0;
-  const bool is_number = std::from_chars(text.data(), end, value) == std::from_chars_result{end};
-  if (is_number && (value == 0 || (value >= 0.01F && value <= 1000))) return value;
+  double value = 0;
+  return std::from_chars(text.data(), end, value) == std::from_chars_result{end} ? value : NAN;
+}
+
+float read_temperature(const std::string& text) {
+  const double value = read_number(text);
+  if (value == 0 || (value >= 0.01 && value <= 1000)) return static_cast<float>(value);
   fail("must be 0, or a number from 0.01 to 1000, not '{}'", text);
+}
+
+double read_share(const std::string& text) {
+  const double value = read_number(text);
+  if (value > 0 && value <= 1) return value;
+  fail("must be a number above 0 and at most 1, not '{}'", text);
 }
 
 void read_attention_config(const std::string& text, EngineOptions& options) {
@@ -96,6 +109,29 @@ CLI::Option* add_flag(CLI::App& command, const std::string& name, const std::str
   return command.add_option(name, CLI::callback_t(read_all), help)->type_name(form)->take_all();
 }
 
+void add_device_options(CLI::App& command, DeviceOptions& options) {
+  add_flag(command, "--device", list_words(kDevices),
+           "auto takes a GPU if there is one; reference is slow, plain float32", [&](auto& text) {
+             if (text.starts_with("cuda:")) fail("takes no number. Choose the GPU with CUDA_VISIBLE_DEVICES");
+             options.kind = read_word(text, kDevices);
+           });
+  add_flag(command, "--threads", "N",
+           "Threads that compute or, with a GPU, load weights and run checks (default: all cores allowed; with a GPU, "
+           "up to 16)",
+           [&](auto& text) { options.threads = read_int(text, 1, 4096); });
+  command.add_flag("--portable-kernels", options.portable_kernels,
+                   "Use only the kernels that run on every supported GPU");
+}
+
+void add_gpu_options(CLI::App& command, EngineOptions& options) {
+  add_flag(command, "--gpu-memory-utilization", "X", "Share of the GPU's memory to use (default: 0.9, or what is free)",
+           [&](auto& text) { options.gpu_memory_utilization = read_share(text); });
+  command.add_flag("--enforce-eager", options.enforce_eager, "Launch each kernel by itself, with no CUDA graphs");
+  add_flag(command, "--max-cudagraph-capture-size", "N", "Most sequences of a decode step that replays as a CUDA graph",
+           [&](auto& text) { options.max_cudagraph_capture_size = read_int(text, 0); })
+      ->default_str(std::to_string(kDefaultLargestGraph));
+}
+
 void add_engine_options(CLI::App& command, EngineOptions& options) {
   command.add_option("MODEL,--model", options.model, "A checkpoint folder, a Hugging Face id, or builtin:m3-mini")
       ->capture_default_str();
@@ -108,12 +144,7 @@ void add_engine_options(CLI::App& command, EngineOptions& options) {
   add_flag(command, "--seed", "N", "Seeds dummy weights, and requests that bring no seed", [&](auto& text) {
     options.seed = read_count(text, 0, UINT64_MAX);
   })->default_str(std::to_string(options.seed));
-  add_flag(command, "--device", list_words(kDevices), "reference is slow, plain float32", [&](auto& text) {
-    if (text.starts_with("cuda")) fail("cuda is not built yet. Use --device cpu");
-    options.device = read_word(text, kDevices);
-  });
-  add_flag(command, "--threads", "N", "Compute threads (default: all cores allowed to the process)",
-           [&](auto& text) { options.threads = read_int(text, 1, 4096); });
+  add_device_options(command, options.device);
   add_flag(command, "--max-model-len", "N",
            "Most tokens of prompt and reply, such as 128k or 128K (default: the most that fit)", [&](auto& text) {
              options.max_model_len = text == "auto" || text == "-1" ? std::nullopt : std::optional(read_int(text));
@@ -121,9 +152,10 @@ void add_engine_options(CLI::App& command, EngineOptions& options) {
   add_flag(command, "--max-num-seqs", "N", "Most sequences running at once", [&](auto& text) {
     options.max_num_seqs = read_int(text, 1, 1 << 16);
   })->default_str(std::to_string(options.max_num_seqs));
-  add_flag(command, "--max-num-batched-tokens", "N", "Most tokens in one step", [&](auto& text) {
-    options.max_num_batched_tokens = read_int(text, 1, 1 << 20);
-  })->default_str(std::to_string(options.max_num_batched_tokens));
+  add_flag(
+      command, "--max-num-batched-tokens", "N",
+      fmt::format("Most tokens in one step (default: {} on a GPU, {} on a CPU)", kGpuBatchedTokens, kCpuBatchedTokens),
+      [&](auto& text) { options.max_num_batched_tokens = read_int(text, 1, 1 << 20); });
   add_flag(command, "--kv-cache-dtype", list_words(kCacheTypes), "How keys and values are stored",
            [&](auto& text) { options.kv_cache_dtype = read_word(text, kCacheTypes); });
   add_flag(command, "--kv-cache-memory-bytes", "N", "Size of the KV cache, such as 4G (default: from free memory)",
@@ -132,6 +164,7 @@ void add_engine_options(CLI::App& command, EngineOptions& options) {
            [&](auto& text) { read_attention_config(text, options); });
   add_flag(command, "--attention-config.indexer-kv-dtype", list_words(kCacheTypes), "The same, without JSON",
            [&](auto& text) { options.indexer_kv_dtype = read_word(text, kCacheTypes); });
+  add_gpu_options(command, options);
 }
 
 CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<std::string>& values,
@@ -179,6 +212,18 @@ void add_chat_command(CLI::App& app) {
            [options](auto& text) { options->max_tokens = read_int(text); });
   command.callback([options] {
     if (!chat(*options)) throw CLI::RuntimeError(1);
+  });
+}
+
+void add_selftest_command(CLI::App& app) {
+  const auto options = std::make_shared<SelftestOptions>();
+  CLI::App& command = *app.add_subcommand("selftest", "Check each operation on a device, and time it on a GPU");
+  add_device_options(command, options->device);
+  command.add_flag("--json", options->json, "Print the results as JSON");
+  add_flag(command, "--only", "PATTERN", "Only names that contain one of these, such as 'linear,sparse*fp8'",
+           [options](auto& text) { options->only = text; });
+  command.callback([options] {
+    if (!selftest(*options)) throw CLI::RuntimeError(1);
   });
 }
 

@@ -9,5 +9,6 @@ namespace dunlin {
 
 void add_serve_command(CLI::App& app);
 void add_chat_command(CLI::App& app);
+void add_selftest_command(CLI::App& app);
 
 }  // namespace dunlin

@@ -1,1 +1,1 @@
-dunlin_library(model SOURCES decoder.cc memory_plan.cc USES dunlin_checkpoint dunlin_backend)
+dunlin_library(model SOURCES decoder.cc gpu_memory.cc memory_plan.cc USES dunlin_checkpoint dunlin_backend)

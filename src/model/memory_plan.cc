@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/numbers.h"
+#include "model/gpu_memory.h"
 
 namespace dunlin {
 namespace {
@@ -51,16 +53,55 @@ BackendPlan plan_backend(const ModelConfig& config, const StoredWeights& weights
           .max_rows = request.max_step_rows,
           .max_input_width = std::max(config.hidden_size, HeadColumns(config.attention).key),
           .max_mlp_width = mlp_width,
-          .active_experts = config.active_experts};
+          .active_experts = config.active_experts,
+          .experts = config.experts,
+          .max_tokens = request.max_model_len.value_or(config.max_positions),
+          .max_outputs = std::min(request.max_step_rows, std::max(request.max_sequences, kMinStepOutputs)),
+          .vocabulary = config.vocab_size,
+          .top_blocks = config.selection.top_blocks};
 }
 
-uint64_t scratch_bytes(const ModelConfig& config, const BackendPlan& backend, uint64_t outputs, uint64_t threads) {
+// `backend` has no pages yet.
+uint64_t scratch_bytes(const ModelConfig& config, const BackendPlan& backend, const MemoryRequest& request) {
+  if (const auto& gpu = request.gpu) {
+    return gpu->module->backend_bytes(gpu->chip, backend, request.gpu_options) +
+           gpu_activation_bytes(*gpu->module, config, backend);
+  }
+  const uint64_t threads = request.threads;
   const HeadColumns columns(config.attention);
   const uint64_t activations = uint64_t{3} * config.hidden_size + columns.end + columns.key;
   const uint64_t operands =
       uint64_t{1} * backend.max_input_width * (backend.active_experts + 1) + backend.max_mlp_width;
-  return sizeof(float) * (backend.max_rows * (activations + operands) + (outputs + 2 * threads) * config.vocab_size) +
+  return sizeof(float) *
+             (backend.max_rows * (activations + operands) + (backend.max_outputs + 2 * threads) * config.vocab_size) +
          threads * kThreadBytes + kProcessBytes;
+}
+
+// A GPU's tables and scratch grow with the longest context, and so leave less room for it.
+int longest_context(const ModelConfig& config, const MemoryPlan& plan, const MemoryRequest& request) {
+  BackendPlan backend = plan.backend;
+  const auto fits = [&](int pages) {
+    backend.max_tokens = std::min(pages * kPageTokens, config.max_positions);
+    return plan.weight_bytes + scratch_bytes(config, backend, request) + pages * backend.cache.page_bytes() <=
+               request.usable_bytes &&
+           pages * backend.cache.page_bytes() <= request.cache_bytes.value_or(request.usable_bytes);
+  };
+  int fitting = 1;
+  for (int too_many = divide_up(config.max_positions, kPageTokens) + 1; too_many - fitting > 1;) {
+    const int middle = std::midpoint(fitting, too_many);
+    (fits(middle) ? fitting : too_many) = middle;
+  }
+  return std::min(fitting * kPageTokens, config.max_positions);
+}
+
+std::string_view remedy(const MemoryPlan& plan, const MemoryRequest& request) {
+  if (plan.weight_bytes >= request.usable_bytes) {
+    return request.gpu ? "raise --gpu-memory-utilization, or use a smaller or quantised checkpoint, or a larger GPU"
+                       : "use a smaller or quantised checkpoint, or a larger machine";
+  }
+  return request.gpu
+             ? "raise --gpu-memory-utilization, or lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+             : "lower --max-num-batched-tokens, --max-num-seqs or --threads";
 }
 
 }  // namespace
@@ -70,17 +111,18 @@ MemoryPlan plan_memory(const ModelConfig& config, const StoredWeights& weights, 
     fail("--max-model-len {} is more than the {} positions of this model (max_position_embeddings in config.json)",
          *request.max_model_len, config.max_positions);
   }
-  MemoryPlan plan{.backend = plan_backend(config, weights, request),
-                  .max_step_outputs = std::min(request.max_step_rows, std::max(request.max_sequences, kMinStepOutputs)),
-                  .weight_bytes = bytes_of(weights)};
-  plan.scratch_bytes = scratch_bytes(config, plan.backend, plan.max_step_outputs, request.threads);
+  MemoryPlan plan{
+      .backend = plan_backend(config, weights, request),
+      .weight_bytes = request.gpu ? gpu_weight_bytes(*request.gpu->module, config, weights) : bytes_of(weights)};
+  plan.max_step_outputs = plan.backend.max_outputs;
+  if (request.gpu && !request.max_model_len) plan.backend.max_tokens = longest_context(config, plan, request);
+  plan.scratch_bytes = scratch_bytes(config, plan.backend, request);
 
   const uint64_t page_bytes = plan.backend.cache.page_bytes();
   if (plan.weight_bytes + plan.scratch_bytes + page_bytes > request.usable_bytes) {
-    fail("the model needs {} for weights and {} to run, but only {} of memory is available: {}",
+    fail("the model needs {} for weights and {} to run, but only {} of {}memory is available: {}",
          readable_bytes(plan.weight_bytes), readable_bytes(plan.scratch_bytes), readable_bytes(request.usable_bytes),
-         plan.weight_bytes < request.usable_bytes ? "lower --max-num-batched-tokens, --max-num-seqs or --threads"
-                                                  : "use a smaller or quantised checkpoint, or a larger machine");
+         request.gpu ? "GPU " : "", remedy(plan, request));
   }
   const uint64_t spare = request.usable_bytes - plan.weight_bytes - plan.scratch_bytes;
   if (request.cache_bytes > spare) {
@@ -91,13 +133,13 @@ MemoryPlan plan_memory(const ModelConfig& config, const StoredWeights& weights, 
     fail("--kv-cache-memory-bytes must be at least {}, which holds one page of {} tokens", page_bytes, kPageTokens);
   }
 
-  const uint64_t wanted_pages = divide_up(request.max_model_len.value_or(config.max_positions), kPageTokens);
+  const uint64_t wanted_pages = divide_up(plan.backend.max_tokens, kPageTokens);
   const uint64_t required_pages = request.max_model_len ? wanted_pages : 1;
   // The host is shared with other programs, so the cache takes over half of what is left only for one full context.
   const uint64_t spare_pages = spare / page_bytes;
   const uint64_t one_context = std::max(required_pages, std::min(wanted_pages, spare_pages * 9 / 10));
-  const uint64_t default_pages =
-      std::min({std::max(spare_pages / 2, one_context), spare_pages, wanted_pages * request.max_sequences});
+  const uint64_t default_pages = std::min({request.gpu ? spare_pages : std::max(spare_pages / 2, one_context),
+                                           spare_pages, wanted_pages * request.max_sequences});
   const uint64_t pages = std::min<uint64_t>(request.cache_bytes ? *request.cache_bytes / page_bytes : default_pages,
                                             std::numeric_limits<int>::max() / kPageTokens);
   plan.backend.pages = static_cast<int>(pages);
@@ -107,7 +149,7 @@ MemoryPlan plan_memory(const ModelConfig& config, const StoredWeights& weights, 
          *request.max_model_len, readable_bytes(required_pages * page_bytes), readable_bytes(pages * page_bytes),
          capacity, request.cache_bytes ? "raise --kv-cache-memory-bytes" : "use --kv-cache-dtype fp8");
   }
-  plan.max_model_len = request.max_model_len.value_or(std::min(config.max_positions, capacity));
+  plan.max_model_len = std::min(plan.backend.max_tokens, capacity);
   return plan;
 }
 

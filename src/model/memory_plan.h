@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "backend/backend.h"
+#include "backend/gpu.h"
 #include "checkpoint/config.h"
 #include "checkpoint/weights.h"
 
@@ -18,6 +19,8 @@ struct MemoryRequest {
   std::optional<int> max_model_len;
   std::optional<uint64_t> cache_bytes;
   int threads = 1;
+  std::optional<Gpu> gpu;  // whose memory to plan, instead of the host's
+  cuda::BackendOptions gpu_options;
 };
 
 struct MemoryPlan {
@@ -25,7 +28,10 @@ struct MemoryPlan {
   int max_step_outputs = 0;
   int max_model_len = 0;
   uint64_t weight_bytes = 0;
-  uint64_t scratch_bytes = 0;  // all but the weights and the cache, at most
+  uint64_t scratch_bytes = 0;  // all but the weights and the cache: exact on a GPU, and at most this on the host
+
+  uint64_t cache_bytes() const { return backend.pages * backend.cache.page_bytes(); }
+  uint64_t total_bytes() const { return weight_bytes + scratch_bytes + cache_bytes(); }
 };
 
 // Sizes everything from shapes alone. Throws an Error that names the setting to change if something cannot fit.

@@ -1,0 +1,107 @@
+#include "selftest/start_check.h"
+
+#include <fmt/format.h>
+
+#include <chrono>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "selftest/attention_checks.h"
+#include "selftest/expert_checks.h"
+#include "selftest/linear_checks.h"
+#include "selftest/row_checks.h"
+#include "selftest/runner.h"
+
+namespace dunlin::suite {
+namespace {
+
+using std::placeholders::_1;
+
+// One for each tile height of the decode kernels, and one for prefill.
+constexpr std::array kRowCounts{1, 13, 30, 60, 140};
+
+double check_greedy(const Subject& subject) {
+  constexpr int kVocabulary = 5000;
+  const std::vector<float> logits = Random(10).normal(kVocabulary);
+  const auto backend = subject.make(plan_for_rows(1, kVocabulary));
+  const auto tensor = tensor_of(*backend, logits, kVocabulary);
+  Step step = step_of_rows(1);
+  step.starts[0].sampling.temperature = 0;
+  backend->begin_step(step);
+  backend->sample(*tensor);
+  return backend->finish_step().at(0).token.token == std::ranges::max_element(logits) - logits.begin() ? 0 : INFINITY;
+}
+
+void add_product_checks(const KernelUse& use, Checks& checks) {
+  const std::vector row_counts(kRowCounts.begin(), kRowCounts.end());
+  checks["linear"] = std::bind(check_linear, _1, use.linear_formats, 64, 256, row_counts, true);
+  const int routed = use.plan.experts > 0 ? 3 : 0;
+  for (const WeightFormat format : use.mlp_formats) {
+    for (const int rows : kRowCounts) {
+      checks[fmt::format("experts_{}_{}_rows", name_of(format), rows)] =
+          std::bind(check_experts, _1, ExpertsCase{rows, routed, true, use.activation, 128, 64, {format}});
+    }
+  }
+  if (routed == 0) return;
+  for (const int rows : {kRowCounts.front(), kRowCounts.back()}) {
+    checks[fmt::format("route_{}_rows", rows)] = std::bind(check_route, _1, rows, std::max(use.plan.experts, 4), 128);
+  }
+}
+
+void add_attention_checks(const KernelUse& use, Checks& checks) {
+  const CacheLayout& layout = use.plan.cache;
+  const CacheCase cache{layout.shape(), layout.format(CachePart::kKey), layout.format(CachePart::kIndexKey), 0};
+  checks["store"] = std::bind(check_store, _1, cache, use.rotary_pairs, use.qk_norm || use.sparse);
+  const auto add = [&](const std::string& name, BlockSelection rule, int length) {
+    checks[name + "_decode"] = std::bind(check_attention, _1, AttentionCase{cache, rule, {{length, 1}, {5, 1}}});
+    checks[name + "_prefill"] = std::bind(check_attention, _1, AttentionCase{cache, rule, {{length, 70}}});
+  };
+  add("dense", {}, 170);
+  if (use.sparse) add("sparse", {2, 0, 1}, 420);
+}
+
+std::string failures_of(const std::vector<Outcome>& outcomes) {
+  std::string text;
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.passed()) continue;
+    text += fmt::format(
+        "\n  {}: {}", outcome.name,
+        outcome.failure.empty() ? fmt::format("{:.3g} times the allowed error", outcome.error) : outcome.failure);
+  }
+  return text;
+}
+
+std::string_view name_of(cuda::FastPaths paths) {
+  return paths.wgmma ? "wgmma" : paths.block_scaled ? "block-scaled" : "portable";
+}
+
+}  // namespace
+
+Checks quick_checks(const KernelUse& use) {
+  Checks checks{{"embed", check_embed_and_keep},
+                {"add_norm", std::bind(check_add_norm, _1, use.hidden_size)},
+                {"sample", check_greedy}};
+  add_product_checks(use, checks);
+  add_attention_checks(use, checks);
+  return checks;
+}
+
+cuda::FastPaths check_gpu(const Gpu& gpu, cuda::FastPaths wanted, const KernelUse& use, int threads) {
+  const auto start = std::chrono::steady_clock::now();
+  const Checks checks = quick_checks(use);
+  const std::string failures = failures_of(run_checks(checks, gpu_subject(gpu, wanted), threads));
+  if (failures.empty()) {
+    log::info("Start-up check: the {} kernels passed {} checks in {:.2f} s", name_of(wanted), checks.size(),
+              std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    return wanted;
+  }
+  if (!wanted.wgmma && !wanted.block_scaled) {
+    fail("{} failed the start-up check, so its replies would be wrong:{}\n`dunlin selftest` runs every check",
+         gpu.chip.name, failures);
+  }
+  log::warning("The {} kernels failed the start-up check, so the slower portable ones will run:{}", name_of(wanted),
+               failures);
+  return check_gpu(gpu, {}, use, threads);
+}
+
+}  // namespace dunlin::suite
