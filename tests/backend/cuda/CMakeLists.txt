@@ -1,0 +1,35 @@
+# The GPU emulator. Whatever links it finds the host twin in place of src/backend/cuda/hardware.
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cc)
+add_library(dunlin_gpu_emulator STATIC ${emulator_sources})
+target_include_directories(dunlin_gpu_emulator PUBLIC twin ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(dunlin_gpu_emulator PUBLIC dunlin_base)
+target_compile_options(dunlin_gpu_emulator PUBLIC -fno-strict-aliasing -ffp-contract=off PRIVATE -O2)
+# A fake stack for each of a thousand fibres would cost too much.
+target_compile_options(dunlin_gpu_emulator PUBLIC $<$<CXX_COMPILER_ID:GNU>:--param=asan-use-after-return=0>)
+set_source_files_properties(emulator/fragments.cc emulator/arithmetic.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
+
+# The back end's own sources, as C++.
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cu)
+file(GLOB_RECURSE host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cc)
+set(backend_sources ${kernels} ${host_code})
+list(FILTER backend_sources EXCLUDE REGEX "/src/backend/cuda/(runtime\\.cc$|(.*/)?library/)")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -fsanitize=alignment)
+add_library(dunlin_cuda_on_emulator STATIC ${backend_sources})
+target_include_directories(dunlin_cuda_on_emulator PUBLIC twin)
+target_link_libraries(dunlin_cuda_on_emulator PUBLIC dunlin_gpu_emulator dunlin_backend)
+target_compile_options(dunlin_cuda_on_emulator PRIVATE -O1 -fno-math-errno)
+
+foreach(library dunlin_gpu_emulator dunlin_cuda_on_emulator)
+  dunlin_source_options(${library})
+  set_target_properties(${library} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+endforeach()
+
+add_library(dunlin_cuda_emulated MODULE $<TARGET_OBJECTS:dunlin_cuda_on_emulator>)
+target_link_libraries(dunlin_cuda_emulated PRIVATE dunlin_gpu_emulator dunlin_backend)
+target_link_options(dunlin_cuda_emulated PRIVATE LINKER:--no-undefined)
+set_target_properties(dunlin_cuda_emulated PROPERTIES OUTPUT_NAME dunlin-cuda-emulated LINKER_LANGUAGE CXX)
+
+dunlin_test(gpu_emulator SOURCES emulator_test.cc USES dunlin_gpu_emulator LABELS emulated)
+if(EXISTS ${PROJECT_SOURCE_DIR}/src/backend/cuda/module.cc)
+  dunlin_test(cuda_emulated SOURCES operations_test.cc USES dunlin_cuda_on_emulator dunlin_selftest LABELS emulated)
+endif()

@@ -1,0 +1,166 @@
+#include "backend/cuda/emulator/block.h"
+#include "backend/cuda/emulator/fragments.h"
+#include "backend/cuda/emulator/machine.h"
+
+// Each warp does its 16 rows when it waits for them. A piece of a tile that changed since the start counts as poison.
+namespace dunlin::cuda {
+namespace emulator {
+namespace {
+
+constexpr int kWarpRows = 16;
+constexpr int kRegistersPerMultiprocessor = 64 << 10;
+
+struct Descriptor {
+  Descriptor(uint64_t bits, Site site)
+      : start((bits & 0x3FFF) << 4), leading((bits >> 16 & 0x3FFF) << 4), stride((bits >> 32 & 0x3FFF) << 4) {
+    if ((bits & ~uint64_t{0x3FFF3FFF3FFF}) != uint64_t{1} << 62) {
+      Block::current().fault(site, "{:#x} does not describe a tile with the 128-byte swizzle", bits);
+    }
+  }
+
+  uint32_t start, leading, stride;
+};
+
+// Two pieces for each line; or, transposed, sixteen for each eight lines.
+std::vector<Piece> read_tile(uint64_t bits, bool transposed, int first_line, int lines, Site site) {
+  Block& block = Block::current();
+  const Descriptor tile(bits, site);
+  std::vector<Piece> pieces(size_t{2} * lines);
+  for (int i = 0; i < 2 * lines; ++i) {
+    uint32_t address = tile.start;
+    if (transposed) {
+      const int k = i % 16;
+      const int n = i / 16 * 8;
+      address += n / 64 * tile.leading + n % 64 * 2 + k / 8 * tile.stride + k % 8 * 128;
+    } else {
+      const int line = first_line + i / 2;
+      address += line / 8 * tile.stride + line % 8 * 128 + i % 2 * 16;
+    }
+    address ^= (address >> 7 & 7) << 4;
+    const uint8_t* place = running.shared + (static_cast<ptrdiff_t>(address) - kSharedBase);
+    block.shared_offset(place, sizeof(Piece), sizeof(Piece), site);
+    std::memcpy(&pieces[i], place, sizeof(Piece));
+  }
+  return pieces;
+}
+
+std::vector<Piece> read_a(const Wgmma& product) {
+  if (product.form.a_tile == 0) return {};
+  return read_tile(product.form.a_tile, false, running.thread / kWarpSize % 4 * kWarpRows, kWarpRows, product.site);
+}
+
+std::vector<Piece> read_b(const Wgmma& product) {
+  return read_tile(product.form.b_tile, product.form.transposed_b, 0, product.form.width, product.site);
+}
+
+void poison_changes(std::vector<Piece>& before, const std::vector<Piece>& now) {
+  for (size_t i = 0; i < before.size(); ++i) {
+    if (std::memcmp(&before[i], &now[i], sizeof(Piece)) != 0) before[i].fill(kPoison);
+  }
+}
+
+void transpose_groups(std::vector<Piece>& pieces) {
+  for (Piece* group = pieces.data(); group != pieces.data() + pieces.size(); group += 16) {
+    std::array<Piece, 16> by_k;
+    std::copy_n(group, by_k.size(), by_k.begin());
+    for (int k = 0; k < 16; ++k) {
+      for (int n = 0; n < 8; ++n) group[2 * n + k / 8][k % 8] = by_k[k][n];
+    }
+  }
+}
+
+void execute(Wgmma& product) {
+  const WgmmaForm& form = product.form;
+  poison_changes(product.a_tile, read_a(product));
+  poison_changes(product.b_tile, read_b(product));
+  if (form.transposed_b) transpose_groups(product.b_tile);
+  const bool swaps = form.a_tile == 0 && makes(Mistake::kSwapFragmentWords, product.site);
+  LeftTile a;
+  std::array<Sums*, kWarpSize> c;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    WgmmaRegisters& registers = product.lanes[lane];
+    if (registers.named_a != nullptr && *registers.named_a != registers.a) {
+      Block::current().fault(product.site, "A's registers changed, or went out of scope, before wait_for_wgmma()");
+    }
+    if (swaps) std::swap(registers.a[1], registers.a[2]);
+    put_a(a, lane, registers.a);
+    c[lane] = registers.c;
+  }
+  if (form.a_tile != 0) std::memcpy(&a, product.a_tile.data(), sizeof(a));
+  multiply_tiles(form.type, a, reinterpret_cast<const RightTile*>(product.b_tile.data()), form.width / 8, form.add, c);
+}
+
+// Runs `step` once for the warp.
+void join(WarpStep step, void* operands, Site site) {
+  Block& block = Block::current();
+  if (!has_wgmma()) block.fault(site, "sm_{} has no warpgroup instructions", architecture());
+  if ((running.thread | (kWarpgroupSize - 1)) >= block_threads()) block.fault(site, "the warpgroup is not whole");
+  block.join_warp(step, operands, site);
+}
+
+struct Operands {
+  const WgmmaForm& form;
+  const WgmmaRegisters& registers;
+};
+
+void issue(void* const* operands) {
+  Block& block = Block::current();
+  Warp& warp = block.warp();
+  if (!warp.wgmma_begun) block.fault(warp.site, "wgmma without begin_wgmma()");
+  Wgmma& product = warp.wgmmas.emplace_back(static_cast<Operands*>(operands[0])->form, warp.site);
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const auto& given = *static_cast<Operands*>(operands[lane]);
+    if (given.form != product.form) block.fault(warp.site, "the lanes give wgmma different descriptors or flags");
+    product.lanes[lane] = given.registers;
+  }
+  product.a_tile = read_a(product);
+  product.b_tile = read_b(product);
+}
+
+}  // namespace
+
+void wgmma(const WgmmaForm& form, const WgmmaRegisters& registers, Site site) {
+  Operands operands{form, registers};
+  join(issue, &operands, site);
+}
+
+void wait_for_wgmma(int pending, Site site) {
+  if (makes(Mistake::kDropWgmmaWait, site)) return;
+  const auto step = [](void* const* operands) {
+    Warp& warp = Block::current().warp();
+    const size_t due = warp.wgmma_groups.due(*static_cast<int*>(operands[0]));
+    for (; warp.wgmma_groups.ended < due; ++warp.wgmma_groups.ended) {
+      execute(warp.wgmmas.front());
+      warp.wgmmas.pop_front();
+    }
+  };
+  join(step, &pending, site);
+}
+
+void set_registers(int count, Site site) {
+  Block& block = Block::current();
+  join([](void* const*) {}, nullptr, site);
+  if (count < 24 || count > 256 || count % 8 != 0) block.fault(site, "a thread cannot have {} registers", count);
+  block.warp().registers = count;
+  int total = 0;
+  for (const Warp& warp : block.warps()) total += warp.registers * kWarpSize;
+  if (total > kRegistersPerMultiprocessor) block.fault(site, "the block's warps claim {} registers", total);
+}
+
+}  // namespace emulator
+
+using emulator::Block;
+
+void begin_wgmma(Site site) {
+  emulator::join([](void* const*) { Block::current().warp().wgmma_begun = true; }, nullptr, site);
+}
+
+void commit_wgmma(Site site) {
+  const auto step = [](void* const*) {
+    emulator::Warp& warp = Block::current().warp();
+    warp.wgmma_groups.ends.push_back(warp.wgmma_groups.ended + warp.wgmmas.size());
+  };
+  emulator::join(step, nullptr, site);
+}
+
+}  // namespace dunlin::cuda
