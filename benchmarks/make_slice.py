@@ -16,12 +16,27 @@ from string import ascii_lowercase
 from typing import Any, NamedTuple
 
 import numpy as np  # type: ignore[import-not-found, unused-ignore]
+from m3 import (
+    ACTIVE,
+    BLOCK,
+    CONTEXT,
+    DENSE_LAYERS,
+    DENSE_WIDTH,
+    EPSILON,
+    EXPERT_WIDTH,
+    HEAD_DIM,
+    HEADS,
+    HIDDEN,
+    KV_HEADS,
+    ROPE_THETA,
+    ROTARY_DIM,
+    TOP_BLOCKS,
+    Json,
+    checkpoint_config,
+    text_config,
+)
 
-Json = dict[str, Any]
-
-LAYERS, DENSE_LAYERS, EXPERTS, ACTIVE, VOCAB, CONTEXT = 4, 1, 32, 4, 32768, 1 << 20
-HIDDEN, HEADS, KV_HEADS, HEAD_DIM, DENSE_WIDTH, EXPERT_WIDTH = 6144, 64, 4, 128, 12288, 3072
-TOP_BLOCKS, BLOCK, ROTARY_DIM, ROPE_THETA, EPSILON = 16, 128, 64, 5e6, 1e-6
+LAYERS, EXPERTS, VOCAB = 4, 32, 32768
 EOS_TEXT, EOS = "<|end|>", VOCAB - 1
 # An MLP's output has a part common to all tokens. Small branch outputs keep it from skewing the routers.
 BRANCH_GAIN = 0.25
@@ -176,31 +191,11 @@ def tokenizer() -> Json:
 
 
 def config(tensors: list[Tensor]) -> Json:
-    is_sparse = [int(i >= DENSE_LAYERS) for i in range(LAYERS)]
-    sparse = dict(
-        use_sparse_attention=True, sparse_attention_freq=is_sparse, sparse_disable_index_value=is_sparse,
-        sparse_num_index_heads=KV_HEADS, sparse_index_dim=HEAD_DIM, sparse_score_type="max",
-        sparse_topk_blocks=TOP_BLOCKS, sparse_block_size=BLOCK, sparse_init_block=0, sparse_local_block=1,
-    )  # fmt: skip
-    text = dict(
-        num_hidden_layers=LAYERS, hidden_size=HIDDEN, vocab_size=VOCAB, max_position_embeddings=CONTEXT,
-        tie_word_embeddings=False, use_gemma_norm=True, rms_norm_eps=EPSILON,
-        num_attention_heads=HEADS, num_key_value_heads=KV_HEADS, head_dim=HEAD_DIM, sparse_attention_config=sparse,
-        use_qk_norm=True, qk_norm_type="per_head", rope_theta=ROPE_THETA, rotary_dim=ROTARY_DIM,
-        partial_rotary_factor=ROTARY_DIM / HEAD_DIM, hidden_act="swigluoai", swiglu_alpha=1.702, swiglu_limit=7.0,
-        dense_intermediate_size=DENSE_WIDTH, intermediate_size=EXPERT_WIDTH, shared_intermediate_size=EXPERT_WIDTH,
-        moe_layer_freq=is_sparse, num_local_experts=EXPERTS, num_experts_per_tok=ACTIVE, n_shared_experts=1,
-        scoring_func="sigmoid", use_routing_bias=True, routed_scaling_factor=2.0,
-    )  # fmt: skip
     formats = dict(weight_scale_inv=dict(quant_algo="MXFP8"), weight_scale=dict(quant_algo="NVFP4", group_size=16))
     parts = (tensor.name.rsplit(".", 1) for tensor in tensors)
     layers = {module: formats[part] for module, part in parts if part in formats}
-    return dict(
-        architectures=["MiniMaxM3SparseForConditionalGeneration"],
-        model_type="minimax_m3_vl",
-        text_config=text,
-        quantization_config=dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers=layers),
-    )
+    quantization = dict(quant_method="modelopt", quant_algo="MIXED_PRECISION", quantized_layers=layers)
+    return checkpoint_config(text_config(LAYERS, EXPERTS, VOCAB), quantization)
 
 
 def write_checkpoint(out: Path) -> None:

@@ -9,29 +9,30 @@ import os
 import random
 import shlex
 import signal
-import socket
 import statistics
 import struct
 import subprocess
 import sys
 import tempfile
-import time
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
-Json = dict[str, Any]
+from common import (
+    BUILT,
+    BenchmarkError,
+    decode_rate,
+    free_port,
+    markdown,
+    output_of,
+    prefill_rate,
+    run_program,
+    running,
+    server_failure,
+)
+from m3 import BF16, Costs, Json
 
 DUNLIN, LLAMA = "Dunlin", "llama.cpp"
-START_SECONDS = 600
-CACHE_VALUE_BYTES = 2
-
-
-class BenchmarkError(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -51,29 +52,6 @@ class Load:
     def context(self) -> int:
         """Room for one request, in the steps by which llama.cpp pads its cache."""
         return (self.input_len + self.output_len) // 256 * 256 + 256
-
-
-def prefill_rate(result: Json) -> float:
-    return float(sum(result["input_lens"]) / sum(result["ttfts"]))
-
-
-def decode_rate(result: Json) -> float:
-    """Tokens a second of all streams together, from the last one's first token to the first one's last."""
-    streams = []
-    for start, ttft, gaps, tokens in zip(
-        result["start_times"], result["ttfts"], result["itls"], result["output_lens"], strict=True
-    ):
-        # A chunk beyond the number of tokens only closes the stream. Fewer chunks hold several tokens each.
-        times = list(accumulate(gaps, initial=start + ttft))[:tokens]
-        streams.append((times, (tokens - 1) / max(1, len(times) - 1)))
-    begin, end = max(times[0] for times, _ in streams), min(times[-1] for times, _ in streams)
-    rate = 0.0
-    for times, tokens_per_chunk in streams:
-        inside = [moment for moment in times if begin <= moment <= end]
-        if len(inside) < 2 or inside[0] == inside[-1]:
-            raise BenchmarkError(f"the {len(streams)} streams were never all decoding together")
-        rate += tokens_per_chunk * (len(inside) - 1) / (inside[-1] - inside[0])
-    return rate
 
 
 @dataclass(frozen=True)
@@ -115,41 +93,20 @@ class Shapes:
         if "sparse_attention_config" not in self.config or not self.expert_bytes:
             raise BenchmarkError(f"{folder} is not a slice of MiniMax-M3; benchmarks/make_slice.py writes one")
 
-    def step_bytes(self, streams: int, context: float) -> float:
-        config, sparse = self.config, self.config["sparse_attention_config"]
-        idle_experts = (1 - config["num_experts_per_tok"] / config["num_local_experts"]) ** streams
-        key_and_value = 2 * config["num_key_value_heads"] * config["head_dim"]
-        attended = min(context, sparse["sparse_topk_blocks"] * sparse["sparse_block_size"])
-        cache_values = sum(
-            attended * key_and_value + context * sparse["sparse_index_dim"] if is_sparse else context * key_and_value
-            for is_sparse in sparse["sparse_attention_freq"]
-        )
-        weights = self.fixed_bytes + (1 - idle_experts) * self.expert_bytes
-        return float(weights + streams * cache_values * CACHE_VALUE_BYTES)
+    def step_bytes(self, streams: int, context: int) -> float:
+        costs = Costs(self.config, BF16)
+        weights = self.fixed_bytes + costs.distinct_experts(streams) / costs.experts * self.expert_bytes
+        return weights + streams * costs.cache_bytes_read(context - 1)
 
     def bandwidth_share(self, load: Load, tokens_per_second: float, bytes_per_second: float) -> float:
-        step_bytes = self.step_bytes(load.streams, load.input_len + load.output_len / 2)
+        step_bytes = self.step_bytes(load.streams, load.input_len + load.output_len // 2)
         return tokens_per_second / load.streams * step_bytes / bytes_per_second
-
-
-def output_of(*command: object) -> str:
-    words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, errors="replace", env=child_environment())
-    if done.returncode != 0:
-        raise BenchmarkError(f"{shlex.join(words)} failed:\n{done.stderr}")
-    return done.stdout
-
-
-def child_environment() -> dict[str, str]:
-    """Both servers take settings from variables too, and a proxy would be timed with them."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("LLAMA_ARG_", "DUNLIN_"))}
-    return kept | {"no_proxy": "127.0.0.1"}
 
 
 def server_command(args: argparse.Namespace, engine: str, load: Load, port: int) -> list[str]:
     if engine == DUNLIN:
         start = [args.bin / "dunlin", "serve", args.slice]
-        flags = f"--served-model-name slice --threads {args.threads} --max-model-len {load.context}"
+        flags = f"--served-model-name slice --device cpu --threads {args.threads} --max-model-len {load.context}"
         flags += f" --max-num-seqs {load.streams} {args.dunlin_args}"
     else:
         # MSA needs flash attention and a cache for each slot. The log names the index cache from verbosity 4.
@@ -160,14 +117,6 @@ def server_command(args: argparse.Namespace, engine: str, load: Load, port: int)
         flags += f" -ub {load.streams}" if load.streams > 1 else ""
         flags += f" --no-cache-prompt --cache-ram 0 --sse-ping-interval -1 -lv 4 {args.llama_args}"
     return [*map(str, start), "--host", "127.0.0.1", "--port", str(port), *shlex.split(flags)]
-
-
-def is_healthy(url: str) -> bool:
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/health", timeout=5):
-            return True
-    except OSError:
-        return False
 
 
 def check_real_msa(log: str) -> None:
@@ -184,9 +133,7 @@ class Server:
     process: subprocess.Popen[bytes]
 
     def failure(self, cause: object) -> BenchmarkError:
-        lines = self.log.read_text(errors="replace").splitlines()
-        tail = "\n".join(line[:200] for line in lines[-15:])
-        return BenchmarkError(f"{self.engine}: {cause}\nIts log, which --keep would keep, ends:\n{tail}")
+        return server_failure(self.log, f"{self.engine}: {cause}")
 
     def bench(self, load: Load, seed: int, name: str) -> Json:
         path = self.log.with_name(f"{self.engine}-{load.streams}x{load.input_len}+{load.output_len}-{name}.json")
@@ -216,24 +163,12 @@ def fresh_seed() -> int:
 
 @contextlib.contextmanager
 def serve(args: argparse.Namespace, engine: str, largest: Load, folder: Path) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command, log = server_command(args, engine, largest, port), folder / f"{engine}-{largest.streams}.log"
-    print(f"Starting {shlex.join(command)}", file=sys.stderr)
-    with log.open("wb") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=child_environment())
-    server = Server(args, engine, f"http://127.0.0.1:{port}", log, process)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not is_healthy(server.url):
-            if process.poll() is not None or time.monotonic() > deadline:
-                raise server.failure(f"the server did not start (exit status {process.poll()})")
-            time.sleep(0.1)
+    port = free_port()
+    url, log = f"http://127.0.0.1:{port}", folder / f"{engine}-{largest.streams}.log"
+    with running(server_command(args, engine, largest, port), url, log) as process:
+        server = Server(args, engine, url, log, process)
         server.bench(WARM_UP.scaled(args.scale), fresh_seed(), "warm-up")
         yield server
-    finally:
-        process.kill()
-        process.wait()
 
 
 def read_bandwidth(args: argparse.Namespace) -> float:
@@ -272,14 +207,13 @@ def run_all(args: argparse.Namespace, rows: Sequence[Row], engines: Sequence[str
     for streams in sorted({row.load.streams for row in rows}, reverse=True):
         group = [row for row in rows if row.load.streams == streams]
         largest = max((row.load for row in group), key=lambda load: load.context)
-        with contextlib.ExitStack() as running:
-            servers = [running.enter_context(serve(args, engine, largest, folder)) for engine in engines]
+        with contextlib.ExitStack() as stack:
+            servers = [stack.enter_context(serve(args, engine, largest, folder)) for engine in engines]
             runs |= alternate(args, group, servers)
     return runs
 
 
 def table(rows: Sequence[Row], engines: Sequence[str], runs: Runs, shapes: Shapes) -> str:
-    """Markdown that also reads well in a terminal."""
     compared = len(engines) == 2
     head = ["Work", *(f"{engine} tokens/s" for engine in engines), *["Ratio (min to max)"] * compared]
     lines = [head + [f"{engine} bandwidth" for engine in engines]]
@@ -295,9 +229,7 @@ def table(rows: Sequence[Row], engines: Sequence[str], runs: Runs, shapes: Shape
             ]
             line.append(f"{statistics.median(shares):.0%}" if row.rate is decode_rate else "")
         lines.append(line)
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return markdown(lines)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -312,8 +244,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dunlin-args", default="", metavar="FLAGS", help="more flags for dunlin serve")
     parser.add_argument("--llama-args", default="", metavar="FLAGS", help="more flags for llama-server")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the servers' logs and the raw results here")
-    built = Path(__file__).resolve().parents[1] / "build/release/bin"
-    parser.add_argument("--bin", type=Path, default=built, metavar="DIR", help="where dunlin and bandwidth are")
+    parser.add_argument("--bin", type=Path, default=BUILT, metavar="DIR", help="where dunlin and bandwidth are")
     args = parser.parse_args()
     if args.gguf and not args.llama_server:
         parser.error("give the llama-server program after the GGUF")
@@ -333,7 +264,6 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the server is stopped too
     rows = [dataclasses.replace(ROWS[name], load=ROWS[name].load.scaled(args.scale)) for name in args.rows]
     engines = [DUNLIN, LLAMA] if args.gguf else [DUNLIN]
     shapes = Shapes(args.slice)
@@ -352,9 +282,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchmarkError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_program(main)

@@ -57,7 +57,7 @@ def test_times_a_slice_of_its_own(benchmark, tmp_path):
     try:
         shapes = benchmark.Shapes(folder)
         assert shapes.step_bytes(1, 0) == pytest.approx(1.65e9, rel=0.005)
-        assert shapes.step_bytes(1, 8192) - shapes.step_bytes(1, 0) == 8192 * 2048 + 3 * (2048 * 2048 + 8192 * 256)
+        assert shapes.step_bytes(1, 8192) - shapes.step_bytes(1, 0) == 8192 * 2048 + 3 * (2048 * 2048 + 8064 * 256)
         flags = ["--scale", "0.02", "--repeats", "1", "--bin", DUNLIN.parent, "--keep", tmp_path]
         table = subprocess.check_output([sys.executable, BENCHMARKS / "slice.py", folder, *flags], text=True)
     finally:
