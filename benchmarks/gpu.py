@@ -2,6 +2,7 @@
 """Times a slice of MiniMax-M3 on a GPU, through the server, against that GPU's limits. See docs/benchmarking.md."""
 
 import argparse
+import contextlib
 import dataclasses
 import http.client
 import json
@@ -12,7 +13,6 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -74,29 +74,21 @@ class Stream:
     times: list[float]  # of each token
 
 
-def stream(port: int, body: bytes) -> Stream:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=600)
-    start = time.perf_counter()
-    connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
-    with connection.getresponse() as response:
-        lines = [(time.perf_counter(), line) for line in response]
-    connection.close()
-    times = []
+def run_streams(port: int, row: Row, vocabulary: int) -> list[Stream]:
+    """One request has all the prompts, so that they arrive together."""
+    prompts = [random.choices(range(vocabulary), k=row.prompt) for _ in range(row.streams)]
+    # Greedy replies of random weights fall into shared cycles, and so share experts. Sampled ones do not.
+    body = json.dumps(dict(prompt=prompts, max_tokens=row.reply, temperature=1, ignore_eos=True, stream=True))
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        start = time.perf_counter()
+        connection.request("POST", "/v1/completions", body.encode(), {"Content-Type": "application/json"})
+        lines = [(time.perf_counter(), line) for line in connection.getresponse()]
+    streams = [Stream(start, []) for _ in prompts]
     for moment, line in lines:
         if b'"error"' in line:
             raise BenchmarkError(f"a request failed: {line.decode().strip()}")
-        if line.startswith(b"data: {"):
-            times += [moment] * sum(len(choice["token_ids"]) for choice in json.loads(line[6:])["choices"])
-    return Stream(start, times)
-
-
-def run_streams(port: int, row: Row, vocabulary: int) -> list[Stream]:
-    """Greedy replies of random weights fall into shared cycles, and so share experts. Sampled ones do not."""
-    settings = dict(max_tokens=row.reply, temperature=1, ignore_eos=True, stream=True)
-    prompts = (random.choices(range(vocabulary), k=row.prompt) for _ in range(row.streams))
-    bodies = [json.dumps(settings | {"prompt": prompt}).encode() for prompt in prompts]
-    with ThreadPoolExecutor(row.streams) as pool:
-        streams = list(pool.map(stream, [port] * row.streams, bodies))
+        for choice in json.loads(line[6:])["choices"] if line.startswith(b"data: {") else []:
+            streams[choice["index"]].times.extend([moment] * len(choice["token_ids"]))
     if any(len(one.times) != row.reply for one in streams):
         raise BenchmarkError("a reply was cut short")
     return streams
