@@ -115,10 +115,11 @@ class Backend {
     return load_vector(values);
   }
   virtual std::unique_ptr<Directory> list_experts(const MlpLayer& /*layer*/) { return nullptr; }
-  // How many threads may call load_matrix at once.
+  // How many threads may load tables, matrices and router gates at once.
   virtual int loading_threads() const { return 1; }
 
-  // How many steps are worth beginning before the first is finished.
+  // How many steps are worth beginning before the first is finished. A host back end computes inside each call, so
+  // there a second step would only delay the tokens of the first.
   virtual int depth() const { return 1; }
   // A pass is the model's operations from embed to the logits, always the same. A back end may record them here, for
   // the steps it chooses, and replay them in run_pass.
@@ -127,7 +128,7 @@ class Backend {
 
   virtual void begin_step(const Step& step) = 0;
   virtual void embed(const Table& table, Tensor& out) = 0;
-  // residual += delta, if there is one; out = residual / rms(residual) * weight.
+  // residual += delta, if there is one; out = residual / rms(residual) * weight. May use up the delta.
   virtual void add_norm(Tensor& residual, const Tensor* delta, const Vector& weight, float epsilon, Tensor& out) = 0;
   virtual void linear(const Tensor& in, const Matrix& matrix, Tensor& out) = 0;
   // Norms and rotates the queries of `heads` in place, and puts its keys and values in the cache.

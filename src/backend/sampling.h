@@ -9,6 +9,9 @@
 namespace dunlin {
 
 constexpr int kNoLogprobs = -1;
+// A device keeps room for this many, for each row and each sequence.
+constexpr int kMaxLogprobs = 20;
+constexpr int kMaxBiasedTokens = 2047;
 
 // vLLM's meanings and order: bias, bans, penalties, temperature, min_p, top_k, top_p. Log-probabilities are the
 // model's own, from before all of these. Whoever fills this in checks the ranges.

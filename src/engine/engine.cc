@@ -13,6 +13,11 @@ void check(const Request& request, const EngineLimits& limits) {
       fail("token id {} is outside the vocabulary of {} tokens", token, limits.vocab_size);
     }
   }
+  const SamplingParams& sampling = request.sampling;
+  if (std::max(sampling.logprobs, sampling.prompt_logprobs) > kMaxLogprobs) {
+    fail("at most {} log-probabilities can be listed for a token", kMaxLogprobs);
+  }
+  if (sampling.logit_bias.size() > kMaxBiasedTokens) fail("at most {} tokens can have a bias", kMaxBiasedTokens);
   if (std::ssize(request.prompt) + request.max_tokens > limits.max_model_len) {
     fail("this model's maximum context length is {} tokens, but the prompt has {} and {} more were asked for",
          limits.max_model_len, request.prompt.size(), request.max_tokens);

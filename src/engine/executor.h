@@ -22,8 +22,7 @@ class DecoderExecutor final : public Executor {
  public:
   explicit DecoderExecutor(Decoder decoder) : decoder_(std::move(decoder)) {}
 
-  // A host back end computes inside launch(), so a second step would only delay the tokens of the first.
-  int depth() const override { return 1; }
+  int depth() const override { return decoder_.backend().depth(); }
   void launch(const Step& step) override { decoder_.backend().sample(decoder_.forward(step)); }
   StepResult collect() override { return decoder_.backend().finish_step(); }
 

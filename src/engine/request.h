@@ -55,7 +55,8 @@ class Generator {
 
   virtual const EngineLimits& limits() const = 0;
 
-  // Throws an Error for an empty prompt, a token outside the vocabulary, or more tokens than max_model_len.
+  // Throws an Error for an empty prompt, a token outside the vocabulary, more tokens than max_model_len, or
+  // sampling beyond the limits in sampling.h.
   virtual RequestId submit(Request request, UpdateSink sink) = 0;
 
   // Frees the request and its sink after the current step, whose update may still arrive. An ended id is ignored.

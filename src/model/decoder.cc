@@ -1,73 +1,118 @@
 #include "model/decoder.h"
 
+#include <atomic>
 #include <chrono>
+#include <exception>
+#include <mutex>
+#include <thread>
 #include <utility>
 
 #include "base/log.h"
 
 namespace dunlin {
+namespace {
+
+// Starts them in order, so that files are read from front to back. The first failure stops the rest.
+void run_loads(const std::vector<std::function<void()>>& loads, int threads) {
+  using Clock = std::chrono::steady_clock;
+  std::atomic<size_t> next = 0;
+  std::mutex mutex;
+  std::exception_ptr failure;
+  auto last_report = Clock::now();
+  const auto work = [&] {
+    try {
+      for (size_t index = next++; index < loads.size(); index = next++) {
+        loads[index]();
+        const std::lock_guard lock(mutex);
+        if (Clock::now() - last_report < std::chrono::seconds(5)) continue;
+        log::info("Loaded {} of {} matrices", index + 1, loads.size());
+        last_report = Clock::now();
+      }
+    } catch (...) {
+      next = loads.size();
+      const std::lock_guard lock(mutex);
+      if (!failure) failure = std::current_exception();
+    }
+  };
+  {
+    std::vector<std::jthread> helpers(threads - 1);
+    for (std::jthread& helper : helpers) helper = std::jthread(work);
+    work();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
 
 Decoder::Decoder(std::unique_ptr<Backend> backend, ModelConfig config, const StoredWeights& weights, int max_rows,
                  int max_outputs)
     : backend_(std::move(backend)), config_(std::move(config)) {
-  embedding_ = backend_->load_table(weights.embedding.read().view);
-  rotary_frequencies_ = backend_->load_vector(config_.rotary_frequencies);
-  auto last_report = std::chrono::steady_clock::now();
-  for (const StoredLayer& stored : weights.layers) {
-    layers_.push_back(load_layer(stored));
-    if (const auto now = std::chrono::steady_clock::now(); now - last_report > std::chrono::seconds(5)) {
-      log::info("Loaded {} of {} layers", layers_.size(), weights.layers.size());
-      last_report = now;
-    }
-  }
-  final_norm_ = load_norm(weights.final_norm);
-  head_ = load_matrix({weights.head ? &*weights.head : &weights.embedding});
-
+  load_weights(weights);
   const HeadColumns columns(config_.attention);
-  for (auto* tensor : {&residual_, &normed_, &branch_}) *tensor = backend_->make_tensor(max_rows, config_.hidden_size);
+  residual_ = backend_->make_tensor(max_rows, config_.hidden_size);
+  normed_ = backend_->make_tensor(max_rows, config_.hidden_size, Precision::kOperand);
+  branch_ = backend_->make_tensor(max_rows, config_.hidden_size);
   heads_ = backend_->make_tensor(max_rows, columns.end);
-  attended_ = backend_->make_tensor(max_rows, columns.key);
+  attended_ = backend_->make_tensor(max_rows, columns.key, Precision::kOperand);
   logits_ = backend_->make_tensor(max_outputs, config_.vocab_size);
   blocks_ = backend_->make_indices(max_rows, config_.attention.kv_heads * config_.selection.top_blocks);
   routing_ = {backend_->make_indices(max_rows, config_.active_experts),
               backend_->make_tensor(max_rows, config_.active_experts)};
+  backend_->record_pass([this] { run_pass(); });
 }
 
-Decoder::Layer Decoder::load_layer(const StoredLayer& stored) {
-  Layer layer{.attention_norm = load_norm(stored.attention_norm),
-              .mlp_norm = load_norm(stored.mlp_norm),
-              .query_norm = load_norm(stored.query_norm),
-              .key_norm = load_norm(stored.key_norm),
-              .mlp = {.activation = config_.activation}};
+void Decoder::load_weights(const StoredWeights& weights) {
+  rotary_frequencies_ = backend_->load_vector(config_.rotary_frequencies);
+  final_norm_ = load_norm(weights.final_norm);
+  // The two largest come first, so that no thread is left alone with one at the end.
+  std::vector<Load> loads{[&] { embedding_ = backend_->load_table(weights.embedding.read().view); },
+                          matrix_load({weights.head ? &*weights.head : &weights.embedding}, head_)};
+  layers_.resize(weights.layers.size());
+  for (size_t i = 0; i < layers_.size(); ++i) plan_layer(weights.layers[i], layers_[i], loads);
+  run_loads(loads, backend_->loading_threads());
+  for (Layer& layer : layers_) layer.mlp.directory = backend_->list_experts(layer.mlp);
+}
+
+// Loads the vectors at once, and leaves the rest for later.
+void Decoder::plan_layer(const StoredLayer& stored, Layer& layer, std::vector<Load>& loads) {
+  layer = {.attention_norm = load_norm(stored.attention_norm),
+           .mlp_norm = load_norm(stored.mlp_norm),
+           .query_norm = load_norm(stored.query_norm),
+           .key_norm = load_norm(stored.key_norm),
+           .mlp = {.routed = std::vector<Mlp>(stored.experts.size()), .activation = config_.activation}};
   std::vector projections{&stored.query, &stored.key, &stored.value};
   if (const auto& indexer = stored.indexer) {
     projections.insert(projections.end(), {&indexer->query, &indexer->key});
     layer.index_query_norm = load_norm(indexer->query_norm);
     layer.index_key_norm = load_norm(indexer->key_norm);
   }
-  layer.to_heads = load_matrix(projections);
-  layer.from_heads = load_matrix({&stored.output});
+  loads.push_back(matrix_load(std::move(projections), layer.to_heads));
+  loads.push_back(matrix_load({&stored.output}, layer.from_heads));
   if (stored.router) {
-    layer.router_gate = backend_->load_vector(stored.router->read_gate());
     layer.router_bias = backend_->load_vector(stored.router->bias);
+    loads.emplace_back(
+        [&] { layer.router_gate = backend_->load_router_gate(stored.router->read_gate(), config_.experts); });
   }
-  if (stored.mlp) layer.mlp.always = load_mlp(*stored.mlp);
-  for (const StoredMlp& expert : stored.experts) layer.mlp.routed.push_back(load_mlp(expert));
-  return layer;
+  if (stored.mlp) plan_mlp(*stored.mlp, layer.mlp.always, loads);
+  for (size_t i = 0; i < stored.experts.size(); ++i) plan_mlp(stored.experts[i], layer.mlp.routed[i], loads);
 }
 
-Mlp Decoder::load_mlp(const StoredMlp& stored) {
-  return {load_matrix({&stored.gate}), load_matrix({&stored.up}), load_matrix({&stored.down})};
+void Decoder::plan_mlp(const StoredMlp& stored, Mlp& mlp, std::vector<Load>& loads) {
+  loads.push_back(matrix_load({&stored.gate}, mlp.gate));
+  loads.push_back(matrix_load({&stored.up}, mlp.up));
+  loads.push_back(matrix_load({&stored.down}, mlp.down));
 }
 
-std::unique_ptr<Matrix> Decoder::load_matrix(const std::vector<const StoredMatrix*>& parts) {
-  std::vector<LoadedMatrix> loaded(parts.size());
-  std::vector<MatrixView> views(parts.size());
-  for (size_t i = 0; i < parts.size(); ++i) {
-    loaded[i] = parts[i]->read();
-    views[i] = loaded[i].view;
-  }
-  return backend_->load_matrix(views);
+Decoder::Load Decoder::matrix_load(std::vector<const StoredMatrix*> parts, std::unique_ptr<Matrix>& matrix) {
+  return [this, stored = std::move(parts), &matrix] {
+    std::vector<LoadedMatrix> loaded(stored.size());
+    std::vector<MatrixView> views(stored.size());
+    for (size_t i = 0; i < stored.size(); ++i) {
+      loaded[i] = stored[i]->read();
+      views[i] = loaded[i].view;
+    }
+    matrix = backend_->load_matrix(views);
+  };
 }
 
 std::unique_ptr<Vector> Decoder::load_norm(std::vector<float> stored) {
@@ -78,6 +123,11 @@ std::unique_ptr<Vector> Decoder::load_norm(std::vector<float> stored) {
 
 Tensor& Decoder::forward(const Step& step) {
   backend_->begin_step(step);
+  backend_->run_pass([this] { run_pass(); });
+  return *logits_;
+}
+
+void Decoder::run_pass() {
   backend_->embed(*embedding_, *residual_);
   for (int index = 0; std::cmp_less(index, layers_.size()); ++index) {
     run_attention(index);
@@ -85,7 +135,6 @@ Tensor& Decoder::forward(const Step& step) {
   }
   backend_->add_norm(*residual_, branch_.get(), *final_norm_, config_.norm_epsilon, *normed_);
   backend_->linear(*normed_, *head_, *logits_);
-  return *logits_;
 }
 
 void Decoder::run_attention(int index) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -19,7 +20,7 @@ class Decoder {
   // Starts a step, and returns the logits of its output rows.
   Tensor& forward(const Step& step);
 
-  Backend& backend() { return *backend_; }
+  Backend& backend() const { return *backend_; }
 
  private:
   struct Layer {
@@ -30,11 +31,16 @@ class Decoder {
     MlpLayer mlp;
   };
 
-  Layer load_layer(const StoredLayer& stored);
-  Mlp load_mlp(const StoredMlp& stored);
-  std::unique_ptr<Matrix> load_matrix(const std::vector<const StoredMatrix*>& parts);
+  // Reads some weights and gives them to the back end. Any thread may run it.
+  using Load = std::function<void()>;
+
+  void load_weights(const StoredWeights& weights);
+  void plan_layer(const StoredLayer& stored, Layer& layer, std::vector<Load>& loads);
+  void plan_mlp(const StoredMlp& stored, Mlp& mlp, std::vector<Load>& loads);
+  Load matrix_load(std::vector<const StoredMatrix*> parts, std::unique_ptr<Matrix>& matrix);
   std::unique_ptr<Vector> load_norm(std::vector<float> stored);
 
+  void run_pass();
   void run_attention(int index);
   void run_mlp(const Layer& layer);
 

@@ -13,7 +13,6 @@
 namespace dunlin {
 namespace {
 
-constexpr int kMaxLogprobs = 20;
 constexpr int kMaxChoicesPerPrompt = 128;
 constexpr size_t kMaxChoices = 1024;
 constexpr size_t kMaxStopStrings = 64;

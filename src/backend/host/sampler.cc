@@ -5,35 +5,22 @@
 #include <bit>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <numeric>
 #include <utility>
 
+#include "backend/sampling_rules.h"
 #include "base/numbers.h"
 
 namespace dunlin::host {
 namespace {
 
-// Far from every real logit, yet finite, also after a subtraction.
-constexpr float kLogitBound = 1e30F;
-// A token this much less likely than the best is never drawn; all of them together weigh under 2^-22.
-constexpr float kNegligibleWeight = 0x1p-40F;
-
-bool adjusts_logits(const Slot& slot) {
-  return slot.penalised() || !slot.sampling.logit_bias.empty() || slot.reply_length() < slot.sampling.min_tokens;
-}
-
 void adjust(std::span<float> logits, const Slot& slot) {
   const SamplingParams& params = slot.sampling;
   for (const auto& [token, bias] : params.logit_bias) logits[token] += bias;
-  for (const auto& [token, count] : slot.reply_counts) {
-    float logit = logits[token];
-    logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
-    logit -= params.frequency_penalty * static_cast<float>(count) + (count > 0 ? params.presence_penalty : 0);
-    logits[token] = std::clamp(logit, -kLogitBound, kLogitBound);
-  }
-  if (slot.reply_length() < params.min_tokens) {
-    for (const TokenId token : params.stop_tokens) logits[token] = -2 * kLogitBound;
+  const Penalties penalties(params);
+  for (const auto& [token, count] : slot.reply_counts) logits[token] = penalties.apply(logits[token], count);
+  if (bans_stop_tokens(params, slot.reply_length())) {
+    for (const TokenId token : params.stop_tokens) logits[token] = kBannedLogit;
   }
 }
 
@@ -74,18 +61,18 @@ RowOutput Sampler::next(std::span<float> logits, const Slot& slot, int position)
 TokenId Sampler::choose(std::span<float> logits, float maximum, const Slot& slot) {
   const SamplingParams& params = slot.sampling;
   const int vocabulary = static_cast<int>(logits.size());
-  if (adjusts_logits(slot)) {
+  if (adjusts_logits(params, slot.reply_length())) {
     adjusted_.assign(logits.begin(), logits.end());
     logits = adjusted_;
     adjust(logits, slot);
     maximum = math_.maximum(logits.data(), vocabulary);
   }
   const auto best = [&] { return static_cast<TokenId>(std::ranges::find(logits, maximum) - logits.begin()); };
-  if (params.temperature < std::numeric_limits<float>::min()) return best();
+  if (is_greedy(params)) return best();
 
   weights_.resize(vocabulary);
   math_.exponentiate(logits.data(), vocabulary, maximum, 1 / params.temperature, weights_.data());
-  float floor = std::max(params.min_p, kNegligibleWeight);
+  float floor = lowest_weight(params);
   if (params.top_k > 0 && params.top_k < vocabulary) floor = cutoff(floor, Measure::kCount, params.top_k);
   if (params.top_p < 1) floor = cutoff(floor, Measure::kMass, params.top_p);
 
@@ -98,9 +85,8 @@ TokenId Sampler::choose(std::span<float> logits, float maximum, const Slot& slot
     for (int token = first; token < std::min(first + kGroup, vocabulary); ++token) sum += kept(token);
     candidates_[first / kGroup] = sum;
   }
-  const uint64_t bits = random_bits(random_bits(params.seed, 0), slot.reply_length());
   double left =
-      static_cast<double>(bits >> 11) * 0x1p-53 * std::accumulate(candidates_.begin(), candidates_.end(), 0.0);
+      draw_fraction(params, slot.reply_length()) * std::accumulate(candidates_.begin(), candidates_.end(), 0.0);
   int group = 0;
   for (; std::cmp_less(group, candidates_.size()) && left >= candidates_[group]; ++group) left -= candidates_[group];
   for (int token = group * kGroup; token < vocabulary; ++token) {

@@ -4,17 +4,14 @@
 #include <stdexcept>
 #include <utility>
 
+#include "backend/sampling_rules.h"
 #include "base/layer_math.h"
 
 namespace dunlin::host {
 
-bool Slot::penalised() const {
-  return sampling.presence_penalty != 0 || sampling.frequency_penalty != 0 || sampling.repetition_penalty != 1;
-}
-
 void Slot::append(TokenId token) {
   tokens.push_back(token);
-  if (penalised()) reply_counts[token] += reply_length() > 0 ? 1 : 0;
+  if (Penalties(sampling).any()) reply_counts[token] += reply_length() > 0 ? 1 : 0;
 }
 
 void Slots::begin_step(const Step& step) {

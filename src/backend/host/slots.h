@@ -18,7 +18,6 @@ struct Slot {
   std::unordered_map<TokenId, int> reply_counts;
   bool damaged = false;  // one of its attention heads was not finite
 
-  bool penalised() const;
   int reply_length() const { return static_cast<int>(tokens.size()) - prompt_length; }
   void append(TokenId token);
 };

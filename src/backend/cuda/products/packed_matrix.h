@@ -14,6 +14,8 @@ namespace dunlin::cuda {
 constexpr int kPanelRows = 64;
 constexpr int kTileCols = 64;
 constexpr int kMaxParts = 5;
+// A float32 is the exact sum of this many BF16 numbers.
+constexpr int kRouterTerms = 3;
 
 constexpr int tile_bytes(WeightFormat format) {
   constexpr int kWeights = kPanelRows * kTileCols;
@@ -22,16 +24,20 @@ constexpr int tile_bytes(WeightFormat format) {
 }
 
 // A panel's tiles are followed by a float32 factor for each row, which multiplies that row's sums.
-constexpr size_t panel_bytes(WeightFormat format, int cols) {
-  return size_t{1} * divide_up(cols, kTileCols) * tile_bytes(format) + kPanelRows * sizeof(float);
+constexpr int kFactorBytes = kPanelRows * sizeof(float);
+
+constexpr size_t factor_offset(WeightFormat format, int cols) {
+  return size_t{1} * divide_up(cols, kTileCols) * tile_bytes(format);
 }
+
+constexpr size_t panel_bytes(WeightFormat format, int cols) { return factor_offset(format, cols) + kFactorBytes; }
 
 constexpr size_t packed_bytes(WeightFormat format, int rows, int cols) {
   return divide_up(rows, kPanelRows) * panel_bytes(format, cols);
 }
 
 // Panels of one format.
-struct PackedPart {
+struct alignas(16) PackedPart {
   const uint8_t* panels = nullptr;
   WeightFormat format = WeightFormat::kBf16;
   int rows = 0;

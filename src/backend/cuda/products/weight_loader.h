@@ -23,7 +23,10 @@ class WeightLoader {
 
   void finish();
 
-  static constexpr int router_rows(int experts) { return 3 * round_up(experts, kPanelRows); }
+  // What the constructor takes from the arena.
+  static size_t device_bytes(int threads);
+
+  static constexpr int router_rows(int experts) { return kRouterTerms * round_up(experts, kPanelRows); }
 
  private:
   struct Lanes;
