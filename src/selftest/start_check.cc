@@ -11,6 +11,7 @@
 #include "selftest/linear_checks.h"
 #include "selftest/row_checks.h"
 #include "selftest/runner.h"
+#include "selftest/sampling_checks.h"
 
 namespace dunlin::suite {
 namespace {
@@ -19,18 +20,6 @@ using std::placeholders::_1;
 
 // One for each tile height of the decode kernels, and one for prefill.
 constexpr std::array kRowCounts{1, 13, 30, 60, 140};
-
-double check_greedy(const Subject& subject) {
-  constexpr int kVocabulary = 5000;
-  const std::vector<float> logits = Random(10).normal(kVocabulary);
-  const auto backend = subject.make(plan_for_rows(1, kVocabulary));
-  const auto tensor = tensor_of(*backend, logits, kVocabulary);
-  Step step = step_of_rows(1);
-  step.starts[0].sampling.temperature = 0;
-  backend->begin_step(step);
-  backend->sample(*tensor);
-  return backend->finish_step().at(0).token.token == std::ranges::max_element(logits) - logits.begin() ? 0 : INFINITY;
-}
 
 void add_product_checks(const KernelUse& use, Checks& checks) {
   const std::vector row_counts(kRowCounts.begin(), kRowCounts.end());
@@ -80,7 +69,7 @@ std::string_view name_of(cuda::FastPaths paths) {
 Checks quick_checks(const KernelUse& use) {
   Checks checks{{"embed", check_embed_and_keep},
                 {"add_norm", std::bind(check_add_norm, _1, use.hidden_size)},
-                {"sample", check_greedy}};
+                {"sample", std::bind(check_sampling, _1, 2500, 2)}};
   add_product_checks(use, checks);
   add_attention_checks(use, checks);
   return checks;

@@ -6,12 +6,14 @@
 #include "selftest/expert_checks.h"
 #include "selftest/linear_checks.h"
 #include "selftest/row_checks.h"
+#include "selftest/sampling_checks.h"
 
 namespace dunlin::suite {
 
 Checks all_checks() {
   Checks checks;
-  for (const auto group : {row_checks, linear_checks, expert_checks, attention_checks}) checks.merge(group());
+  for (const auto group : {row_checks, linear_checks, expert_checks, attention_checks, sampling_checks})
+    checks.merge(group());
   return checks;
 }
 

@@ -3,26 +3,24 @@
 #include <numeric>
 #include <utility>
 
-#include "backend/subjects.h"
+#include "backend/samplers.h"
+#include "base/numbers.h"
 
 namespace dunlin::suite {
 namespace {
 
 using testing::ElementsAre;
 
-std::map<std::string, Subject> samplers() {
-  auto subjects = cpu_subjects();
-  subjects["reference"] = {reference, 0};
-  return subjects;
-}
-
 // Gives the same logits to a sequence, step after step.
 StepResult generate(const Subject& subject, const std::vector<float>& logits, const SamplingParams& params, int count,
                     const std::vector<TokenId>& tokens = {0}, int prompt_length = 1) {
-  const auto backend = subject.make(plan_for_rows(1, 32));
-  const auto tensor = backend->make_tensor(1, static_cast<int>(logits.size()));
+  BackendPlan plan = plan_for_rows(1, 32);
+  plan.max_tokens = static_cast<int>(tokens.size()) + count;
+  plan.vocabulary = static_cast<int>(logits.size());
+  const auto backend = subject.make(plan);
+  const auto tensor = backend->make_tensor(1, plan.vocabulary);
   Step step{{{0, tokens, prompt_length, static_cast<int>(tokens.size()) - 1, params}},
-            std::vector<PageGrant>(count / kPageTokens + 2),
+            std::vector<PageGrant>(divide_up(plan.max_tokens, kPageTokens)),
             {{0, 1, 1}}};
   StepResult outputs;
   for (int i = 0; i < count; ++i, step.starts.clear(), step.grants.clear()) {
@@ -61,7 +59,7 @@ std::vector<double> probabilities(const std::vector<float>& logits, const Sampli
 }
 
 TEST(Sampler, DrawsFromTheFilteredDistribution) {
-  constexpr int kDraws = 3000;
+  const int draws = affordable_draws();
   const std::vector<float> logits = Random(1).normal(139, 2);
   const std::vector<SamplingParams> cases{{},
                                           {.temperature = 0.5, .top_p = 0.9},
@@ -72,10 +70,10 @@ TEST(Sampler, DrawsFromTheFilteredDistribution) {
                                           {.temperature = 1e-30}};
   for (const auto& [name, subject] : samplers()) {
     for (const SamplingParams& params : cases) {
-      const std::vector<TokenId> drawn = tokens_of(generate(subject, logits, params, kDraws));
+      const std::vector<TokenId> drawn = tokens_of(generate(subject, logits, params, draws));
       const std::vector<double> expected = probabilities(logits, params);
       for (TokenId token = 0; std::cmp_less(token, logits.size()); ++token) {
-        const double mean = kDraws * expected[token];
+        const double mean = draws * expected[token];
         EXPECT_NEAR(std::ranges::count(drawn, token), mean, mean == 0 ? 0 : 2 + 4.5 * std::sqrt(mean))
             << name << ", case " << &params - cases.data() << ", token " << token;
       }
@@ -85,11 +83,12 @@ TEST(Sampler, DrawsFromTheFilteredDistribution) {
 
 TEST(Sampler, DrawsDependOnlyOnTheSeedAndThePlaceInTheReply) {
   const std::vector<float> logits = Random(2).normal(500);
-  const Subject subject{reference, 0};
-  const std::vector<TokenId> whole = tokens_of(generate(subject, logits, {.seed = 5}, 4));
-  EXPECT_THAT(tokens_of(generate(subject, logits, {.seed = 5}, 2, {9, 9, whole[0], whole[1]}, 2)),
-              ElementsAre(whole[2], whole[3]));
-  EXPECT_NE(tokens_of(generate(subject, logits, {.seed = 6}, 4)), whole);
+  for (const auto& [name, subject] : samplers()) {
+    const std::vector<TokenId> whole = tokens_of(generate(subject, logits, {.seed = 5}, 4));
+    EXPECT_THAT(tokens_of(generate(subject, logits, {.seed = 5}, 2, {9, 9, whole[0], whole[1]}, 2)),
+                ElementsAre(whole[2], whole[3]));
+    EXPECT_NE(tokens_of(generate(subject, logits, {.seed = 6}, 4)), whole);
+  }
 }
 
 TEST(Sampler, AppliesPenaltiesBiasAndBans) {
@@ -128,13 +127,29 @@ TEST(Sampler, ReportsTheModelsOwnLogprobs) {
   }
 }
 
+// A device takes such a start in several pieces.
+TEST(Sampler, PenalisesEveryTokenOfAVeryVariedPrompt) {
+  constexpr int kLength = 140000;
+  std::vector<TokenId> prompt(kLength);
+  std::iota(prompt.begin(), prompt.end(), 0);
+  prompt[777] = 0;
+  for (const auto& [name, subject] : samplers()) {
+    const SamplingParams params{.temperature = 0, .repetition_penalty = 2};
+    EXPECT_THAT(tokens_of(generate(subject, std::vector<float>(kLength, 1), params, 2, prompt, kLength)),
+                ElementsAre(777, 0));
+  }
+}
+
 TEST(Sampler, FlagsEveryNonFiniteLogit) {
   for (const auto& [name, subject] : samplers()) {
     for (const float bad : {NAN, INFINITY, -INFINITY}) {
       for (const int place : {0, 17, 36}) {
         std::vector<float> logits(37);
         logits[place] = bad;
-        EXPECT_FALSE(generate(subject, logits, {.temperature = 0}, 1)[0].finite) << name << " " << bad << " " << place;
+        for (const SamplingParams& params :
+             {SamplingParams{.temperature = 0}, {.top_p = 0.5, .top_k = 3, .logprobs = 2}}) {
+          EXPECT_FALSE(generate(subject, logits, params, 2)[1].finite) << name << " " << bad << " " << place;
+        }
       }
     }
   }
@@ -142,7 +157,9 @@ TEST(Sampler, FlagsEveryNonFiniteLogit) {
 
 TEST(Sampler, FlagsASequenceWhoseEarlierHeadWasNotFiniteAndNoOther) {
   const HeadColumns columns({1, 1, 64});
-  const BackendPlan plan{CacheLayout({1, 1, 64}, {{true}}, CacheFormat::kFp8, CacheFormat::kFp8), 2, 2, 3, 32};
+  BackendPlan plan = plan_for_rows(3, 32);
+  plan.cache = CacheLayout({1, 1, 64}, {{true}}, CacheFormat::kFp8, CacheFormat::kFp8);
+  plan.pages = plan.slots = plan.vocabulary = 2;
   for (const auto& [name, subject] : samplers()) {
     for (const int column : {columns.key, columns.value, columns.index_query, columns.index_key}) {
       const auto backend = subject.make(plan);
@@ -158,6 +175,10 @@ TEST(Sampler, FlagsASequenceWhoseEarlierHeadWasNotFiniteAndNoOther) {
       const StepResult result = backend->finish_step();
       EXPECT_FALSE(result.at(0).finite) << name << " " << column;
       EXPECT_TRUE(result.at(1).finite);
+
+      backend->begin_step(step_of_rows(1));
+      backend->sample(*tensor_of(*backend, {1, 2}, 2));
+      EXPECT_TRUE(backend->finish_step().at(0).finite) << "the slot's next sequence";
     }
   }
 }

@@ -31,5 +31,6 @@ set_target_properties(dunlin_cuda_emulated PROPERTIES OUTPUT_NAME dunlin-cuda-em
 
 dunlin_test(gpu_emulator SOURCES emulator_test.cc USES dunlin_gpu_emulator LABELS emulated)
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/backend/cuda/module.cc)
-  dunlin_test(cuda_emulated SOURCES operations_test.cc USES dunlin_cuda_on_emulator dunlin_selftest LABELS emulated)
+  dunlin_test(cuda_emulated SOURCES operations_test.cc samplers.cc ../sampler_test.cc
+              USES dunlin_cuda_on_emulator dunlin_selftest LABELS emulated)
 endif()

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "selftest/suite.h"
+
+namespace dunlin::suite {
+
+// A batch with every kind of setting, over a few steps.
+double check_sampling(const Subject& subject, int vocabulary, int steps);
+
+Checks sampling_checks();
+
+}  // namespace dunlin::suite
