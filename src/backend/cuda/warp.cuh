@@ -8,7 +8,7 @@
 // Small steps that many kernels share.
 namespace dunlin::cuda {
 
-DUNLIN_DEVICE int lane_index() { return thread_index() % kWarpSize; }
+DUNLIN_DEVICE int lane_index() { return thread_index() & (kWarpSize - 1); }
 // The shuffle tells the compiler that all lanes agree, so call it with the whole warp.
 DUNLIN_DEVICE int warp_index() { return shuffle(thread_index() / kWarpSize, 0); }
 
