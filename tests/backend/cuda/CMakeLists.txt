@@ -13,7 +13,7 @@ file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cu
 file(GLOB_RECURSE host_code CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backend/cuda/*.cc)
 set(backend_sources ${kernels} ${host_code})
 list(FILTER backend_sources EXCLUDE REGEX "/src/backend/cuda/(runtime\\.cc$|(.*/)?library/)")
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -fsanitize=alignment)
+set_source_files_properties(${kernels} probes/probes.cu PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -fsanitize=alignment)
 add_library(dunlin_cuda_on_emulator STATIC ${backend_sources})
 target_include_directories(dunlin_cuda_on_emulator PUBLIC twin)
 target_link_libraries(dunlin_cuda_on_emulator PUBLIC dunlin_gpu_emulator dunlin_backend)
@@ -29,8 +29,15 @@ target_link_libraries(dunlin_cuda_emulated PRIVATE dunlin_gpu_emulator dunlin_ba
 target_link_options(dunlin_cuda_emulated PRIVATE LINKER:--no-undefined)
 set_target_properties(dunlin_cuda_emulated PROPERTIES OUTPUT_NAME dunlin-cuda-emulated LINKER_LANGUAGE CXX)
 
+add_subdirectory(probes)
+dunlin_test(gpu_hardware_emulated SOURCES probes/probes.cu USES dunlin_gpu_emulator probe_tests LABELS emulated)
+# An entry of its own, so that ctest shows when the headers are missing.
+add_test(NAME gpu_layouts_emulated COMMAND gpu_hardware_emulated_test --gtest_filter=Layouts.*)
+set_tests_properties(gpu_layouts_emulated PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests")
 dunlin_test(gpu_emulator SOURCES emulator_test.cc USES dunlin_gpu_emulator LABELS emulated)
+add_custom_target(emulated_tests DEPENDS gpu_hardware_emulated_test gpu_emulator_test)
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/backend/cuda/module.cc)
   dunlin_test(cuda_emulated SOURCES operations_test.cc samplers.cc ../sampler_test.cc
               USES dunlin_cuda_on_emulator dunlin_selftest LABELS emulated)
+  add_dependencies(emulated_tests cuda_emulated_test)
 endif()

@@ -163,6 +163,27 @@ TEST_F(Emulator, RunsWgmmaOnlyAtItsWait) {
   EXPECT_THAT(failure_of([&] { product([](Fragment& a, Sums&) { a[2] = 0; }); }), HasSubstr("A's registers changed"));
 }
 
+TEST_F(Emulator, WantsAFenceBetweenStoresAndWgmma) {
+  const auto failure_with_fences = [](int fences) {
+    return failure_of({{}, kWarpgroupSize, 2048}, [fences] {
+      for (int round = 0; round < 2; ++round) {
+        sync_block();
+        shared_memory<uint32_t>()[thread_index()] = kOnes + round;
+        if (round < fences) fence_async_proxy();
+        sync_block();
+        Sums c[2];
+        begin_wgmma();
+        wgmma<16>(c, Fragment{}, swizzled_tile(shared_memory<void>()), false);
+        commit_wgmma();
+        wait_for_wgmma<0>();
+      }
+    });
+  };
+  EXPECT_THAT(failure_with_fences(0), HasSubstr("no fence_async_proxy()"));
+  EXPECT_THAT(failure_with_fences(1), HasSubstr("no fence_async_proxy()"));
+  EXPECT_EQ(failure_with_fences(2), "");
+}
+
 void stuck_kernel(int /*unused*/) {
   wait_for_earlier_kernels();
   sync_threads(1 + thread_index() / kWarpSize, 64);

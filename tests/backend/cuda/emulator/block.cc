@@ -29,6 +29,7 @@ Block* Block::current_ = nullptr;
 
 Block::Block()
     : in_flight(kMaxSharedBytes),
+      seen_by_wgmma(kMaxSharedBytes / sizeof(Piece)),
       stack_pages_(kMaxThreads * kStackBytes),
       shared_pages_(kMaxSharedBytes),
       stacks_(reinterpret_cast<std::byte*>(stack_pages_.place(kMaxThreads * kStackBytes, 64))),
@@ -51,6 +52,7 @@ void Block::start(const Launch& launch, Grid index, uint64_t seed, bool held) {
   fault_.clear();
   barriers_ = {};
   phase_barriers.clear();
+  proxy_fences_at_start = ++proxy_fences;
   for (int i = 0; i < shape.threads; ++i) {
     Thread& fresh = threads_[i];
     fresh.fibre.restart({stacks_ + i * kStackBytes, kStackBytes}, thread_main);

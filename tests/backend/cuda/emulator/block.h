@@ -57,6 +57,12 @@ struct Wgmma {
   std::vector<Piece> a_tile, b_tile;  // as they were at the start
 };
 
+// A piece of shared memory as wgmma last read it.
+struct SeenPiece {
+  Piece value{};
+  uint64_t at_fence = 0;
+};
+
 // What a warp does once all its lanes have given their operands.
 using WarpStep = void (*)(void* const* operands);
 
@@ -144,6 +150,9 @@ class Block {
 
   std::vector<uint8_t> in_flight;  // what unfinished copies will write, at the same offsets
   std::deque<PhaseBarrier> phase_barriers;
+  std::vector<SeenPiece> seen_by_wgmma;
+  uint64_t proxy_fences = 0;  // of this block and the earlier ones
+  uint64_t proxy_fences_at_start = 0;
 
  private:
   static void thread_main();

@@ -134,6 +134,6 @@ void prefetch_to_l2(const void* global, int bytes, Site site) {
   if (has_bulk_copies()) Block::current().check_global(global, bytes, site);
 }
 
-void fence_async_proxy() {}
+void fence_async_proxy() { ++Block::current().proxy_fences; }
 
 }  // namespace dunlin::cuda

@@ -21,8 +21,21 @@ struct Descriptor {
   uint32_t start, leading, stride;
 };
 
+// Ordinary stores cannot be watched. But a piece that no copy wrote needs a fence since it last held something else.
+void require_proxy_fence(Block& block, uint32_t offset, const Piece& piece, Site site) {
+  SeenPiece& seen = block.seen_by_wgmma[offset / sizeof(Piece)];
+  const bool is_unfenced =
+      block.proxy_fences == block.proxy_fences_at_start || (seen.at_fence == block.proxy_fences && seen.value != piece);
+  if (is_unfenced && piece[0] != kPoison && std::memcmp(&piece, &block.in_flight[offset], sizeof(Piece)) != 0) {
+    block.fault(site, "wgmma reads shared offset {}, which was stored with no fence_async_proxy() since", offset);
+  }
+  seen = {piece, block.proxy_fences};
+}
+
+enum class Moment { kIssue, kWait };
+
 // Two pieces for each line; or, transposed, sixteen for each eight lines.
-std::vector<Piece> read_tile(uint64_t bits, bool transposed, int first_line, int lines, Site site) {
+std::vector<Piece> read_tile(uint64_t bits, bool transposed, int first_line, int lines, Moment moment, Site site) {
   Block& block = Block::current();
   const Descriptor tile(bits, site);
   std::vector<Piece> pieces(size_t{2} * lines);
@@ -38,19 +51,21 @@ std::vector<Piece> read_tile(uint64_t bits, bool transposed, int first_line, int
     }
     address ^= (address >> 7 & 7) << 4;
     const uint8_t* place = running.shared + (static_cast<ptrdiff_t>(address) - kSharedBase);
-    block.shared_offset(place, sizeof(Piece), sizeof(Piece), site);
+    const uint32_t offset = block.shared_offset(place, sizeof(Piece), sizeof(Piece), site);
     std::memcpy(&pieces[i], place, sizeof(Piece));
+    if (moment == Moment::kIssue) require_proxy_fence(block, offset, pieces[i], site);
   }
   return pieces;
 }
 
-std::vector<Piece> read_a(const Wgmma& product) {
+std::vector<Piece> read_a(const Wgmma& product, Moment moment) {
   if (product.form.a_tile == 0) return {};
-  return read_tile(product.form.a_tile, false, running.thread / kWarpSize % 4 * kWarpRows, kWarpRows, product.site);
+  return read_tile(product.form.a_tile, false, running.thread / kWarpSize % 4 * kWarpRows, kWarpRows, moment,
+                   product.site);
 }
 
-std::vector<Piece> read_b(const Wgmma& product) {
-  return read_tile(product.form.b_tile, product.form.transposed_b, 0, product.form.width, product.site);
+std::vector<Piece> read_b(const Wgmma& product, Moment moment) {
+  return read_tile(product.form.b_tile, product.form.transposed_b, 0, product.form.width, moment, product.site);
 }
 
 void poison_changes(std::vector<Piece>& before, const std::vector<Piece>& now) {
@@ -71,8 +86,8 @@ void transpose_groups(std::vector<Piece>& pieces) {
 
 void execute(Wgmma& product) {
   const WgmmaForm& form = product.form;
-  poison_changes(product.a_tile, read_a(product));
-  poison_changes(product.b_tile, read_b(product));
+  poison_changes(product.a_tile, read_a(product, Moment::kWait));
+  poison_changes(product.b_tile, read_b(product, Moment::kWait));
   if (form.transposed_b) transpose_groups(product.b_tile);
   const bool swaps = form.a_tile == 0 && makes(Mistake::kSwapFragmentWords, product.site);
   LeftTile a;
@@ -113,8 +128,8 @@ void issue(void* const* operands) {
     if (given.form != product.form) block.fault(warp.site, "the lanes give wgmma different descriptors or flags");
     product.lanes[lane] = given.registers;
   }
-  product.a_tile = read_a(product);
-  product.b_tile = read_b(product);
+  product.a_tile = read_a(product, Moment::kIssue);
+  product.b_tile = read_b(product, Moment::kIssue);
 }
 
 }  // namespace
