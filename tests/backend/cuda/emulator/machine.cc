@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <cstdlib>
-#include <map>
 #include <string_view>
 
 #include "base/error.h"
@@ -44,6 +43,14 @@ Chip Machine::chip() const {
           .total_bytes = memory_bytes};
 }
 
+const std::map<std::string, Mistake>& mistakes_by_name() {
+  static const std::map<std::string, Mistake> kMistakes{{"barrier", Mistake::kDropBarrier},
+                                                        {"copy-wait", Mistake::kDropCopyWait},
+                                                        {"wgmma-wait", Mistake::kDropWgmmaWait},
+                                                        {"fragment", Mistake::kSwapFragmentWords}};
+  return kMistakes;
+}
+
 Machine machine_from_environment() {
   const std::map<std::string_view, Presence> absences{
       {"no-driver", Presence::kNoDriver}, {"old-driver", Presence::kOldDriver}, {"no-gpu", Presence::kNoGpu}};
@@ -57,6 +64,12 @@ Machine machine_from_environment() {
   read_number("DUNLIN_EMULATED_MULTIPROCESSORS", read.multiprocessors);
   read_number("DUNLIN_EMULATED_MEMORY", read.memory_bytes);
   read_number("DUNLIN_EMULATED_SEED", read.seed);
+  if (const char* name = std::getenv("DUNLIN_EMULATED_MISTAKE")) {
+    if (!mistakes_by_name().contains(name)) fail("DUNLIN_EMULATED_MISTAKE cannot be '{}'", name);
+    read.makes_mistake = [chosen = mistakes_by_name().at(name)](Mistake mistake, const Site&) {
+      return mistake == chosen;
+    };
+  }
   return read;
 }
 

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 
 #include "backend/cuda/hardware/threads.cuh"
 
 // The machine that is emulated. Tests choose it here; a loaded module reads these variables:
 //   DUNLIN_EMULATED_CHIP             80, 89, 90, 100, 103 or 120; 75 (too old); no-driver, old-driver or no-gpu
+//   DUNLIN_EMULATED_MISTAKE          barrier, copy-wait, wgmma-wait or fragment: made wherever it can be
 //   DUNLIN_EMULATED_MULTIPROCESSORS, DUNLIN_EMULATED_MEMORY (bytes), DUNLIN_EMULATED_SEED
 namespace dunlin::cuda::emulator {
 
@@ -28,6 +30,7 @@ struct Machine {
 };
 
 Machine machine_from_environment();
+const std::map<std::string, Mistake>& mistakes_by_name();
 // Call it while no stream has work.
 void emulate(const Machine& chosen);
 const Machine& machine();
