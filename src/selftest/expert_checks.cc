@@ -111,10 +111,14 @@ Checks expert_checks() {
   return {
       {"route_one_row", std::bind(check_route, _1, 1, 128, 1024)},
       {"route_ragged", std::bind(check_route, _1, 37, 10, 288)},
+      {"route_256_experts", std::bind(check_route, _1, 3, 256, 64)},
       {"experts_one_row", std::bind(check_experts, _1, ExpertsCase{1, 7, true, kClamped})},
       {"experts_batch", std::bind(check_experts, _1, ExpertsCase{23, 7, true, kClamped})},
       {"experts_without_shared", std::bind(check_experts, _1, ExpertsCase{5, 4, false, kClamped})},
       {"experts_many_rows", std::bind(check_experts, _1, ExpertsCase{520, 3, true, kClamped, 32, 32})},
+      {"experts_of_130", std::bind(check_experts, _1, ExpertsCase{40, 130, true, kClamped, 32, 32})},
+      {"experts_several_blocks", std::bind(check_experts, _1, ExpertsCase{45, 4, true, kClamped, 288, 160})},
+      {"experts_split_columns", std::bind(check_experts, _1, ExpertsCase{1, 3, false, kClamped, 64, 544})},
       {"experts_dense_silu", std::bind(check_experts, _1, ExpertsCase{7, 0, true, {}, 96, 352})},
   };
 }

@@ -89,6 +89,9 @@ Checks linear_checks() {
   Checks checks{
       {"linear_mixed_formats", std::bind(check_linear, _1, all_formats, 64, 96, std::vector{1, 9}, false)},
       {"linear_many_rows", std::bind(check_linear, _1, all_formats, 64, 32, std::vector{513}, true)},
+      {"linear_every_tile_width",
+       std::bind(check_linear, _1, all_formats, 192, 96, std::vector{17, 64, 65, 128, 129, 161}, true)},
+      {"linear_split_columns", std::bind(check_linear, _1, all_formats, 64, 2080, std::vector{1, 18}, true)},
       {"linear_every_mxfp8_code", std::bind(check_every_code, _1, WeightFormat::kMxfp8)},
       {"linear_every_nvfp4_code", std::bind(check_every_code, _1, WeightFormat::kNvfp4)},
       {"linear_nan_weights", check_nan_weights},
