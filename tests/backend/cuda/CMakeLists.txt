@@ -37,7 +37,7 @@ set_tests_properties(gpu_layouts_emulated PROPERTIES SKIP_REGULAR_EXPRESSION "PA
 dunlin_test(gpu_emulator SOURCES emulator_test.cc USES dunlin_gpu_emulator LABELS emulated)
 add_custom_target(emulated_tests DEPENDS gpu_hardware_emulated_test gpu_emulator_test)
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/backend/cuda/module.cc)
-  dunlin_test(cuda_emulated SOURCES operations_test.cc samplers.cc ../sampler_test.cc
-              USES dunlin_cuda_on_emulator dunlin_selftest LABELS emulated)
+  dunlin_test(cuda_emulated SOURCES operations_test.cc samplers.cc steps_test.cc ../sampler_test.cc
+              USES dunlin_cuda_on_emulator dunlin_engine dunlin_selftest LABELS emulated)
   add_dependencies(emulated_tests cuda_emulated_test)
 endif()
