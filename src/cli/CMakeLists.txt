@@ -1,4 +1,4 @@
-add_executable(dunlin bench.cc chat.cc device.cc load_model.cc main.cc options.cc selftest.cc serve.cc start_engine.cc
+add_executable(dunlin bench.cc chat.cc device.cc load_model.cc main.cc options.cc selftest.cc timing_report.cc serve.cc start_engine.cc
                       terminal.cc)
 target_link_libraries(dunlin PRIVATE dunlin_bench dunlin_checkpoint dunlin_engine dunlin_selftest dunlin_server
                                      CLI11::CLI11 PkgConfig::libedit)

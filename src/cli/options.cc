@@ -217,9 +217,10 @@ void add_chat_command(CLI::App& app) {
 
 void add_selftest_command(CLI::App& app) {
   const auto options = std::make_shared<SelftestOptions>();
-  CLI::App& command = *app.add_subcommand("selftest", "Check each operation on a device, and time it on a GPU");
+  CLI::App& command = *app.add_subcommand("selftest", "Check each operation on a device, and time it");
   add_device_options(command, options->device);
   command.add_flag("--json", options->json, "Print the results as JSON");
+  command.add_flag("--checks-only", options->checks_only, "Time nothing");
   add_flag(command, "--only", "PATTERN", "Only names that contain one of these, such as 'linear,sparse*fp8'",
            [options](auto& text) { options->only = text; });
   command.callback([options] {

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/device.h"
+#include "cli/timing_report.h"
 #include "selftest/runner.h"
 
 namespace dunlin {
@@ -51,19 +52,22 @@ void print(const std::vector<Outcome>& outcomes) {
 bool selftest(const SelftestOptions& options) {
   suite::Checks checks = suite::all_checks();
   std::erase_if(checks, [&](const auto& check) { return !suite::matches(check.first, options.only); });
-  if (checks.empty()) fail("--only {} matches nothing. Without it, every name is printed", options.only);
-
   const ChosenDevice device = choose_device(options.device);
+  TimingReport timings = options.checks_only ? TimingReport() : TimingReport(device, options.only);
+  if (checks.empty() && timings.empty())
+    fail("--only {} matches nothing. Without it, every name is printed", options.only);
+
   const suite::Subject subject = subject_of(device);
   const std::string description = subject.make(suite::plan_for_rows(1, 64))->description();
   if (!options.json) fmt::print("Device: {} ({})\n", description, device.reason);
 
   const std::vector<Outcome> outcomes = suite::run_checks(checks, subject, checks_at_once(device));
-  const bool passed = std::ranges::all_of(outcomes, &Outcome::passed);
   if (!options.json) print(outcomes);
+  const bool passed = std::ranges::all_of(outcomes, &Outcome::passed);
 
   Json report{{"device", description}, {"passed", passed}, {"checks", to_json(outcomes)}};
   if (device.gpu) report["memory_bytes"] = device.gpu->chip.total_bytes;
+  timings.run(!options.json, report);
   if (options.json) fmt::print("{}\n", report.dump(2));
   return passed;
 }

@@ -9,6 +9,7 @@ namespace dunlin {
 struct SelftestOptions {
   DeviceOptions device;
   bool json = false;
+  bool checks_only = false;
   std::string only;
 };
 

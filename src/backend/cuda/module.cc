@@ -30,6 +30,11 @@ class CudaModule final : public Module {
     return free_device_bytes();
   }
 
+  DeviceLimits measure_limits(int device) const override {
+    use_device(device);
+    return cuda::measure_limits(describe_device(device));
+  }
+
   std::unique_ptr<DeviceBackend> make_backend(int device, const BackendPlan& plan,
                                               const BackendOptions& options) const override {
     return make_cuda_backend(device, plan, options);

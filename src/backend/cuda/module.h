@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/cuda/device_limits.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/views.h"
 
@@ -39,6 +40,7 @@ class Module {
 
   virtual std::vector<Chip> devices() const = 0;
   virtual uint64_t free_bytes(int device) const = 0;
+  virtual DeviceLimits measure_limits(int device) const = 0;
   virtual std::unique_ptr<DeviceBackend> make_backend(int device, const BackendPlan& plan,
                                                       const BackendOptions& options) const = 0;
 
@@ -58,7 +60,7 @@ class Module {
 };
 
 // Raise the first term with each change to a virtual function here or in Backend. The sizes notice most other changes.
-constexpr uint64_t kModuleVersion = 1'000'000 + sizeof(BackendPlan) + sizeof(BackendOptions) + sizeof(Chip) +
+constexpr uint64_t kModuleVersion = 2'000'000 + sizeof(BackendPlan) + sizeof(BackendOptions) + sizeof(Chip) +
                                     sizeof(SlotStart) + sizeof(Step) + sizeof(RowOutput) + sizeof(MlpLayer);
 
 constexpr const char* kEntryPoint = "dunlin_cuda_module";
