@@ -141,10 +141,11 @@ Attended run_attention(const MakeBackend& make, const AttentionCase& test, const
   constexpr int kCommonPages = 7;
   constexpr int kStrongPages = 3;
   const int longest = std::max(kPageTokens, std::ranges::max(test.endings, {}, &Ending::length).length);
-  const BackendPlan plan = cache_plan(test.cache, static_cast<int>(test.endings.size()), longest, test.rule.top_blocks);
-  const auto backend = make(plan);
+  BackendPlan plan = cache_plan(test.cache, static_cast<int>(test.endings.size()), longest, test.rule.top_blocks);
   const HeadColumns columns(test.cache.shape);
-  const auto heads = backend->make_tensor(kMaxRows, columns.end);
+  plan.max_rows = std::max<int>(plan.max_rows, last_heads.size() / columns.end);
+  const auto backend = make(plan);
+  const auto heads = backend->make_tensor(plan.max_rows, columns.end);
   const auto no_rotation = backend->load_vector({});
   // With an epsilon that swamps the sum of squares, this norm changes nothing.
   const auto unit = backend->load_vector(std::vector<float>(test.cache.shape.head_dim, 0x1p20F));
@@ -182,8 +183,8 @@ Attended run_attention(const MakeBackend& make, const AttentionCase& test, const
   store(last_heads);
 
   const bool sparse = test.rule.top_blocks > 0;
-  const auto blocks = backend->make_indices(kMaxRows, test.cache.shape.kv_heads * test.rule.top_blocks);
-  const auto out = backend->make_tensor(kMaxRows, columns.key, Precision::kOperand);
+  const auto blocks = backend->make_indices(plan.max_rows, test.cache.shape.kv_heads * test.rule.top_blocks);
+  const auto out = backend->make_tensor(plan.max_rows, columns.key, Precision::kOperand);
   if (sparse) backend->select_blocks(kLayer, *heads, test.rule, *blocks);
   backend->attend(kLayer, *heads, sparse ? blocks.get() : nullptr, *out);
   return {backend->read(*blocks), backend->read(*out)};
@@ -215,12 +216,18 @@ double check_store(const Subject& subject, const CacheCase& cache, int pairs, bo
 
 // Rounding the query moves each score by at most `shift`, and so each weight by a factor of exp(2 * shift); the weights
 // are then rounded too, as is the result. A head that averages has exact weights and sums, so a single wrong token
-// shows.
+// shows. But where blocks are selected, each one's mean may be rounded as an operand. That of a whole block is a small
+// multiple of 2^-10 and stays exact; that of a row's own block counts by its share of the tokens.
 double check_attention(const Subject& subject, const AttentionCase& test) {
   std::vector<int> visible;
+  std::vector<double> rounded_share;
   for (const Ending& ending : test.endings) {
     const int most = test.rule.top_blocks > 0 ? test.rule.top_blocks * kPageTokens : ending.length;
     visible.resize(visible.size() + ending.rows, std::min(most, ending.length));
+    for (int position = ending.length - ending.rows; position < ending.length; ++position) {
+      const double own = position % kPageTokens + 1;
+      rounded_share.push_back(position < most ? 0 : own / (most - kPageTokens + own));
+    }
   }
   Random random(9);
   const std::vector<float> heads = random_heads(random, test.cache.shape, visible.size(), 2);
@@ -236,7 +243,8 @@ double check_attention(const Subject& subject, const AttentionCase& test) {
       for (size_t i = 0; i < dim; ++i) size += std::abs(heads[row * columns.end + head * dim + i]);
       const double shift = (subject.operand_roundoff + 16 * kFloat32Roundoff) * size * kLargestKey / std::sqrt(dim);
       const double weights = size == 0 ? 0 : std::expm1(2 * shift) + subject.operand_roundoff;
-      bounds.push_back((weights + (2 * visible[row] + 16) * kFloat32Roundoff) * kLargestValue);
+      const double means = subject.operand_roundoff * (size == 0 ? rounded_share[row] : 1);
+      bounds.push_back((weights + means + (2 * visible[row] + 16) * kFloat32Roundoff) * kLargestValue);
     }
   }
   const auto bound = [&](size_t i) {

@@ -3,6 +3,7 @@
 #include "backend/reference/reference_backend.h"
 #include "base/numbers.h"
 #include "selftest/attention_checks.h"
+#include "selftest/attention_path_checks.h"
 #include "selftest/expert_checks.h"
 #include "selftest/linear_checks.h"
 #include "selftest/row_checks.h"
@@ -12,7 +13,8 @@ namespace dunlin::suite {
 
 Checks all_checks() {
   Checks checks;
-  for (const auto group : {row_checks, linear_checks, expert_checks, attention_checks, sampling_checks})
+  for (const auto group :
+       {row_checks, linear_checks, expert_checks, attention_checks, attention_path_checks, sampling_checks})
     checks.merge(group());
   return checks;
 }
