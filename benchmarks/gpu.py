@@ -116,9 +116,10 @@ def bandwidth_line(title: str, measured: str, needed: float, seconds: float, lim
 def prefill_line(row: Row, streams: list[Stream], costs: Costs, limits: Json) -> list[str]:
     seconds = statistics.median(one.times[0] - one.start for one in streams)
     flops = costs.prefill_flops(row.prompt)
-    share = flops / seconds / limits["matmul_flops_per_second"]
+    limit = limits["matmul_flops_per_second"]
+    share = f"{flops / seconds / limit:.1%}" if limit else "unknown"
     measured = f"{seconds:.3f} s, {row.prompt / seconds:,.0f} tokens/s"
-    return [row.title, measured, f"{flops / 1e12:.1f} TFLOP", f"{flops / seconds / 1e12:,.0f} TFLOP/s", f"{share:.1%}"]
+    return [row.title, measured, f"{flops / 1e12:.1f} TFLOP", f"{flops / seconds / 1e12:,.0f} TFLOP/s", share]
 
 
 def scan_lines(report: Json) -> list[list[str]]:
@@ -222,10 +223,11 @@ def main() -> None:
     lines += scan_lines(report) if "scan" in args.rows else []
     print(markdown([["Work", "Measured", "Must read or compute", "Rate", "Of the limit"], *lines]))
     limits = report["limits"]
+    matmul = f"{limits['matmul_flops_per_second'] / 1e12:,.0f}" if limits["matmul_flops_per_second"] else "unknown"
     print(
         f"\n{report['device']}, with {DENSE_LAYERS} dense and {layers} sparse layers.\n"
         f"Limits, from {args.selftest or 'this run'}: {limits['read_bytes_per_second'] / 1e9:,.0f} GB/s read, and"
-        f" {limits['matmul_flops_per_second'] / 1e12:,.0f} TFLOP/s in BF16 ({limits['matmul_source']}).\n"
+        f" {matmul} TFLOP/s in BF16 ({limits['matmul_source']}).\n"
         "A batch's bytes assume that rows choose experts evenly and independently."
     )
     if args.scale != 1 or args.override:

@@ -47,7 +47,8 @@ def test_prints_every_row(gpu, tmp_path):
     timings = [{"name": f"{gpu.SCANS}_test", "seconds": 1, "bytes": 5e8}, {"name": "other"}]
     report = tmp_path / "report.json"
     report.write_text(json.dumps({"device": "none", "memory_bytes": 1 << 40, "limits": limits, "timings": timings}))
-    tiny = dict(hidden_size=128, vocab_size=320, num_attention_heads=4, num_local_experts=8)
+    # With fewer tokens to sample from, a reply could be whole before any of it is sent.
+    tiny = dict(hidden_size=128, vocab_size=16384, num_attention_heads=4, num_local_experts=8)
     tiny |= dict(dense_intermediate_size=64, intermediate_size=64, shared_intermediate_size=64)
     flags = ["--selftest", report, "--sparse-layers", "1", "--scale", "0.004", "--override", json.dumps(tiny)]
     flags += ["--dunlin-args", "--device cpu --threads 1", "--bin", DUNLIN.parent]
