@@ -1,7 +1,6 @@
 #include "cli/start_engine.h"
 
 #include <algorithm>
-#include <chrono>
 #include <set>
 
 #include "backend/cpu/cpu_backend.h"
@@ -169,10 +168,7 @@ std::unique_ptr<Generator> start_engine(const EngineOptions& options, ChosenDevi
     log::info("CUDA graphs: {}", largest == 0 ? "off" : fmt::format("decode steps of up to {} sequences", largest));
   }
 
-  const auto start = std::chrono::steady_clock::now();
   Decoder decoder(std::move(backend), config, weights, plan.backend.max_rows, plan.max_step_outputs);
-  log::info("Loaded the weights in {:.1f} s",
-            std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   return std::make_unique<Engine>(std::make_unique<DecoderExecutor>(std::move(decoder)),
                                   EngineLimits{config.vocab_size, plan.max_model_len, plan.backend.slots,
                                                plan.backend.max_rows, plan.max_step_outputs, plan.backend.pages});

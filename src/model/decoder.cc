@@ -18,7 +18,8 @@ void run_loads(const std::vector<std::function<void()>>& loads, int threads) {
   std::atomic<size_t> next = 0;
   std::mutex mutex;
   std::exception_ptr failure;
-  auto last_report = Clock::now();
+  const auto start = Clock::now();
+  auto last_report = start;
   const auto work = [&] {
     try {
       for (size_t index = next++; index < loads.size(); index = next++) {
@@ -40,6 +41,7 @@ void run_loads(const std::vector<std::function<void()>>& loads, int threads) {
     work();
   }
   if (failure) std::rethrow_exception(failure);
+  log::info("Loaded the weights in {:.1f} s", std::chrono::duration<double>(Clock::now() - start).count());
 }
 
 }  // namespace

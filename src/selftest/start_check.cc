@@ -43,7 +43,7 @@ void add_attention_checks(const KernelUse& use, Checks& checks) {
   checks["store"] = std::bind(check_store, _1, cache, use.rotary_pairs, use.qk_norm || use.sparse);
   const auto add = [&](const std::string& name, BlockSelection rule, int length) {
     checks[name + "_decode"] = std::bind(check_attention, _1, AttentionCase{cache, rule, {{length, 1}, {5, 1}}});
-    checks[name + "_prefill"] = std::bind(check_attention, _1, AttentionCase{cache, rule, {{length, 70}}});
+    checks[name + "_prefill"] = std::bind(check_attention, _1, AttentionCase{cache, rule, {{length, 70}, {length, 2}}});
   };
   add("dense", {}, 170);
   if (use.sparse) add("sparse", {2, 0, 1}, 420);

@@ -15,9 +15,16 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared"
 DUNLIN = Path(os.environ.get("TEST_DUNLIN", ROOT / "build/release/bin/dunlin"))
+EMULATED_MODULE = DUNLIN.parent / "libdunlin-cuda-emulated.so"
+REAL_MODULE = os.environ.get("TEST_CUDA_MODULE")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# So that `--device auto` means the CPU on every machine. Only `serve("--device", "cuda")` sees the GPUs.
+VISIBLE_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES") or "0"}
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
+needs_real_module = pytest.mark.skipif(not REAL_MODULE, reason="needs TEST_CUDA_MODULE, which ./run test sets")
 
 
 def dunlin(*args, timeout=120, **options):
@@ -47,7 +54,8 @@ def serve(*args, env=None):
     with tempfile.NamedTemporaryFile() as log:
         path = Path(log.name)
         command = [DUNLIN, "serve", *map(str, args), "--port", "0"]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        environment = os.environ | (VISIBLE_GPUS if "cuda" in args else {}) | (env or {})
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             deadline = time.monotonic() + 300
             while not (ready := re.search(r"Ready at (http://\S+)\n", path.read_text())):
