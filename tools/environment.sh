@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Creates the conda environments and builds in them. The caller sets $root. All progress goes to stderr.
 : "${root:?}"
+shopt -s inherit_errexit
 envs=$root/.envs
 # A container may see all the cores of its host, but have memory for few compilers.
 jobs=$(($(nproc) < 8 ? $(nproc) : 8))
@@ -50,7 +51,7 @@ environment() {
     echo "Creating the $1 environment from $2..."
     rm -rf "$prefix"
     # Configured builds hold paths into the old toolchain.
-    [[ $1 != build ]] || rm -rf "$root"/build/{release,asan,tsan}
+    [[ $1 != build && $1 != cuda ]] || rm -rf "$root"/build/{release,asan,tsan,lint,cuda-*/}
     create_environment "$prefix" "$file"
     echo "$stamp" >"$prefix/created-from"
   ) >&2 9>"$envs/lock"
@@ -60,21 +61,86 @@ in_build_environment() {
   PATH=$envs/build/bin:$PATH CXX=$envs/build/bin/g++ CMAKE_PREFIX_PATH=$envs/build "$@"
 }
 
-# configure PRESET
-configure() {
-  environment build environment.yml
-  [[ $root/build/$1/build.ninja -nt $root/CMakePresets.json ]] ||
-    in_build_environment cmake -S "$root" --preset "$1" --log-level=WARNING >&2
+cuda_architectures=(80 89 90a 100a 103a 120a)
+
+# Prints the architectures of this machine's GPUs, as a CMake list. For any other chip or driver, dunlin gives the cause.
+local_architectures() {
+  local chip driver known
+  command -v nvidia-smi >/dev/null || return 0
+  { nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader 2>/dev/null || true; } | sort -u |
+    while IFS=', ' read -r chip driver; do
+      for known in "${cuda_architectures[@]}"; do
+        if [[ ${known%a} == "${chip/./}" && ${driver%%.*} -ge 580 ]]; then echo "$known"; fi
+      done
+    done | paste -sd ';'
 }
 
-# build PRESET TARGET: silent when there is nothing to do. The lock lets several ./run start at once.
-build() {
+# Prints the path of the machine's nvcc, if it is the release that the kernels are held to: another may spill registers.
+system_nvcc() {
+  local nvcc
+  for nvcc in "${CUDACXX:-}" nvcc "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; do
+    if [[ $("$nvcc" --version 2>/dev/null) == *"release 13.0,"* ]]; then
+      command -v "$nvcc"
+      return
+    fi
+  done
+  return 1
+}
+
+cuda_environments() {
+  environment cutlass environments/cutlass.yml
+  system_nvcc >/dev/null || environment cuda environments/cuda.yml
+}
+
+# configure FOLDER PRESET ARCHITECTURES
+configure() {
+  local folder=$root/build/$1 flags=("-DDUNLIN_CUDA_ARCHITECTURES=$3") nvcc
+  environment build environment.yml
+  # Once they have been fetched, the tests use CUDA's headers too.
+  if [[ -n $3 || -d $envs/cutlass ]]; then
+    cuda_environments
+    nvcc=$(system_nvcc) || nvcc=$envs/cuda/bin/nvcc
+    flags+=("-DCMAKE_CUDA_COMPILER=$nvcc" "-DCUDAToolkit_ROOT=${nvcc%/bin/nvcc}")
+    flags+=("-DCUTLASS_INCLUDE_DIR=$envs/cutlass/include")
+  fi
+  [[ $folder/flags -nt $root/CMakePresets.json && $(<"$folder/flags") == "${flags[*]}" ]] && return
+  in_build_environment cmake -S "$root" -B "$folder" --preset "$2" --fresh --log-level=WARNING "${flags[@]}" >&2
+  echo "${flags[*]}" >"$folder/flags"
+}
+
+# build_in FOLDER PRESET ARCHITECTURES TARGET...: the lock lets several ./run start at once.
+build_in() {
   mkdir -p "$envs"
   (
     flock 8
-    configure "$1"
-    local pending
-    pending=$("$envs/build/bin/ninja" -C "$root/build/$1" -n "$2")
-    [[ $pending == *"no work to do"* ]] || in_build_environment ninja -C "$root/build/$1" -j "$jobs" "$2"
+    configure "${@:1:3}"
+    in_build_environment ninja -C "$root/build/$1" -j "$jobs" "${@:4}" | progress
   ) >&2 8>"$envs/build.lock"
+}
+
+# Shows ninja's output, on one line at a terminal, and nothing of a build with nothing to do.
+progress() {
+  local line shown=
+  while IFS= read -r line; do
+    case $line in
+      "ninja: Entering"* | "ninja: no work"* | *"Re-checking globbed"*) ;;
+      \[[0-9]*) if [[ -t 1 ]]; then printf '\r%.79s\033[K' "$line" && shown=yes; else echo "$line"; fi ;;
+      *) printf '%s%s\n' "${shown:+$'\n'}" "$line" && shown= ;;
+    esac
+  done
+  [[ -z $shown ]] || echo
+}
+
+# build_release TARGET...: with the CUDA module for this machine's GPUs, if it has any.
+build_release() {
+  local architectures=${DUNLIN_CUDA_ARCHITECTURES-$(local_architectures)}
+  build_in release release "$architectures" "$@" ${architectures:+dunlin_cuda}
+}
+
+# build_module ARCHITECTURE...: builds it apart from the program, and prints its path.
+build_module() {
+  local folder
+  folder=cuda-$(IFS=- && echo "$*")
+  build_in "$folder" release "$(IFS=';' && echo "$*")" dunlin_cuda
+  echo "$root/build/$folder/bin/libdunlin-cuda.so"
 }

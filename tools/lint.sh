@@ -6,16 +6,19 @@ root=$PWD
 source tools/environment.sh
 
 environment lint environments/lint.yml
-configure release
+cuda_environments
+configure lint release ""
 PATH=$envs/lint/bin:$PATH
 
 shellcheck -x run .ci/run tools/*.sh
 ruff check .
 ruff format --check .
 mypy
-find src tests benchmarks \( -name '*.cc' -o -name '*.h' \) -print0 | xargs -0 clang-format --dry-run --Werror
-find src tests benchmarks -name '*.cc' -print0 |
-  xargs -0 -n 1 -P "$jobs" clang-tidy -p build/release --quiet \
+find src tests benchmarks \( -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \) -print0 |
+  xargs -0 clang-format --dry-run --Werror
+# Kernels are checked as the emulator compiles them. That leaves out what only nvcc's build sees.
+sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build/lint/compile_commands.json | sort -u |
+  xargs -d '\n' -n 1 -P "$jobs" clang-tidy -p build/lint --quiet \
     --extra-arg="--gcc-toolchain=$envs/build" --extra-arg="--target=$(uname -m)-conda-linux-gnu" \
     --extra-arg="--sysroot=$envs/build/$(uname -m)-conda-linux-gnu/sysroot" \
     --extra-arg="-isystem$envs/build/include" --extra-arg=-Wno-error

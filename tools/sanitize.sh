@@ -5,7 +5,7 @@ root=$PWD
 # shellcheck source=tools/environment.sh
 source tools/environment.sh
 
-for preset in asan tsan; do
-  build "$preset" concurrency_tests
-  in_build_environment ctest --preset "$preset" --label-regex concurrency
-done
+build_in asan asan "" concurrency_tests emulated_tests
+in_build_environment ctest --preset asan --parallel "$jobs" --label-regex 'concurrency|emulated'
+build_in tsan tsan "" concurrency_tests
+in_build_environment ctest --preset tsan --label-regex concurrency

@@ -14,7 +14,11 @@ case "$*" in
     ;;
 esac
 
-build release all
+cuda_environments
+build_release all
+TEST_CUDA_MODULE=$(build_module 90a 120a)
+export TEST_CUDA_MODULE
+[[ $* != --full ]] || build_module 80 89 100a 103a >/dev/null
 environment test environments/test.yml
-in_build_environment ctest --preset release
+in_build_environment ctest --preset release --parallel "$jobs"
 "$envs/test/bin/python" -m pytest -m "$selection"

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <clocale>
+#include <cstdlib>
 #include <iostream>
 
 #include "base/error.h"
@@ -44,6 +45,8 @@ LineReader::LineReader() {
   // The model reads UTF-8, and in any other locale the editor would drop or recode what is typed.
   std::setlocale(LC_CTYPE, "");
   if (std::string_view(nl_langinfo(CODESET)) != "UTF-8") std::setlocale(LC_CTYPE, "C.UTF-8");
+  // The empty entry is where ncurses was installed, which a packaged program has left.
+  setenv("TERMINFO_DIRS", ":/etc/terminfo:/lib/terminfo:/usr/share/terminfo", 0);
   editor_ = std::make_unique<Editor>();
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 
 #include "base/error.h"
 
@@ -11,6 +12,20 @@ namespace {
 constexpr size_t kMaxBodyBytes = size_t{256} << 20;
 
 bool is_printable(char c) { return c >= ' ' && c <= '~'; }
+
+// libcurl's own bundle lies where it was installed, which a packaged program has left.
+std::string default_certificates() {
+  namespace fs = std::filesystem;
+  const char* own = curl_version_info(CURLVERSION_NOW)->cainfo;
+  std::error_code ignored;
+  if (own == nullptr || fs::exists(own, ignored)) return "";
+  const fs::path packaged = fs::read_symlink("/proc/self/exe", ignored).replace_filename("../share/cacert.pem");
+  for (const char* path :
+       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", packaged.c_str()}) {
+    if (fs::exists(path, ignored)) return path;
+  }
+  return "";
+}
 
 }  // namespace
 
@@ -28,7 +43,9 @@ HttpRequest::HttpRequest(const std::string& url, const std::string& bearer_token
   set(CURLOPT_WRITEFUNCTION, &HttpRequest::write);
   set(CURLOPT_WRITEDATA, this);
 
-  const std::string bundle = first_variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
+  static const std::string default_bundle = default_certificates();
+  std::string bundle = first_variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
+  if (bundle.empty()) bundle = default_bundle;
   if (!bundle.empty()) set(CURLOPT_CAINFO, bundle.c_str());
   const std::string folder = first_variable({"SSL_CERT_DIR"});
   if (!folder.empty()) set(CURLOPT_CAPATH, folder.c_str());

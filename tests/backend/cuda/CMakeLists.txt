@@ -35,9 +35,7 @@ dunlin_test(gpu_hardware_emulated SOURCES probes/probes.cu USES dunlin_gpu_emula
 add_test(NAME gpu_layouts_emulated COMMAND gpu_hardware_emulated_test --gtest_filter=Layouts.*)
 set_tests_properties(gpu_layouts_emulated PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests")
 dunlin_test(gpu_emulator SOURCES emulator_test.cc USES dunlin_gpu_emulator LABELS emulated)
-add_custom_target(emulated_tests DEPENDS gpu_hardware_emulated_test gpu_emulator_test)
 if(EXISTS ${PROJECT_SOURCE_DIR}/src/backend/cuda/module.cc)
   dunlin_test(cuda_emulated SOURCES operations_test.cc samplers.cc steps_test.cc ../sampler_test.cc
               USES dunlin_cuda_on_emulator dunlin_engine dunlin_selftest LABELS emulated)
-  add_dependencies(emulated_tests cuda_emulated_test)
 endif()
