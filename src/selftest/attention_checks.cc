@@ -55,13 +55,13 @@ struct Stored {
   std::vector<float> fp8_scales;  // 0 for a value of another format
 };
 
-Stored run_store(const MakeBackend& make, const CacheCase& cache, int pairs, bool norms) {
+Stored run_store(const MakeBackend& make, const CacheCase& cache, int pairs, bool norms, int prompt_rows) {
   const AttentionShape& shape = cache.shape;
   const BackendPlan plan = cache_plan(cache, 4, 1048576, 0);
   const auto backend = make(plan);
   Sequences sequences(plan);
   std::vector<std::pair<int, int>> places;
-  for (const Ending ending : {Ending{3, 3}, {140, 21}, {131072, 2}, {1048576, 1}}) {
+  for (const Ending ending : {Ending{3, 3}, {140, prompt_rows}, {131072, 2}, {1048576, 1}}) {
     std::vector<int> pages(divide_up(ending.length, kPageTokens));
     for (size_t i = std::max<size_t>(pages.size(), 2) - 2; i < pages.size(); ++i) pages[i] = sequences.new_page();
     sequences.add(pages, ending);
@@ -146,16 +146,13 @@ Attended run_attention(const MakeBackend& make, const AttentionCase& test, const
   plan.max_rows = std::max<int>(plan.max_rows, last_heads.size() / columns.end);
   const auto backend = make(plan);
   const auto heads = backend->make_tensor(plan.max_rows, columns.end);
-  const auto no_rotation = backend->load_vector({});
-  // With an epsilon that swamps the sum of squares, this norm changes nothing.
-  const auto unit = backend->load_vector(std::vector<float>(test.cache.shape.head_dim, 0x1p20F));
-  const HeadTransform transform{nullptr, nullptr, unit.get(), unit.get(), 0x1p40F, no_rotation.get()};
+  const IdleTransform idle(*backend, test.cache.shape.head_dim);
   Sequences sequences(plan);
   Random random(8);
   const auto store = [&](const std::vector<float>& values) {
     backend->begin_step(sequences.take_step());
     backend->write(*heads, values);
-    backend->norm_rotate_store(kLayer, transform, *heads);
+    backend->norm_rotate_store(kLayer, idle.transform, *heads);
   };
   const auto filled_page = [&](int tokens, int index_key_limit) {
     const int page = sequences.new_page();
@@ -190,13 +187,12 @@ Attended run_attention(const MakeBackend& make, const AttentionCase& test, const
   return {backend->read(*blocks), backend->read(*out)};
 }
 
-}  // namespace
-
 // Against a float32 cache, a stored value may be off by one rounding of its format.
-double check_store(const Subject& subject, const CacheCase& cache, int pairs, bool norms) {
-  const Stored actual = run_store(subject.make, cache, pairs, norms);
-  Stored expected = run_store(
-      reference, {cache.shape, CacheFormat::kFloat32, CacheFormat::kFloat32, cache.untouched_bytes}, pairs, norms);
+double check_store_rows(const Subject& subject, const CacheCase& cache, int pairs, bool norms, int prompt_rows) {
+  const Stored actual = run_store(subject.make, cache, pairs, norms, prompt_rows);
+  Stored expected =
+      run_store(reference, {cache.shape, CacheFormat::kFloat32, CacheFormat::kFloat32, cache.untouched_bytes}, pairs,
+                norms, prompt_rows);
   const std::vector<float>& scales = actual.fp8_scales;
   if (scales.size() != expected.cached.size()) return INFINITY;
   for (size_t i = 0; i < scales.size(); ++i) {
@@ -212,6 +208,48 @@ double check_store(const Subject& subject, const CacheCase& cache, int pairs, bo
   };
   return std::max(worst_error(actual.queries, expected.queries, [&](size_t) { return arithmetic; }),
                   worst_error(actual.cached, expected.cached, cache_bound));
+}
+
+// A product this deep is split, and the store adds up its parts. The sums are integers.
+double check_store_after_product(const Subject& subject) {
+  constexpr int kDepth = 4096;
+  constexpr AttentionShape kShape{2, 1, 64};
+  const HeadColumns columns(kShape);
+  const auto run = [&](const MakeBackend& make) {
+    Random random(19);
+    BackendPlan plan = cache_plan({kShape, CacheFormat::kBf16, CacheFormat::kBf16, 0}, 1, kPageTokens, 0);
+    plan.max_input_width = kDepth;
+    const auto backend = make(plan);
+    std::vector<uint16_t> weights;
+    std::ranges::transform(random.integers(size_t{kDepth} * columns.end, 1), std::back_inserter(weights),
+                           float_to_bf16);
+    const MatrixView view{WeightFormat::kBf16, columns.end, kDepth, reinterpret_cast<const uint8_t*>(weights.data())};
+    const auto matrix = backend->load_matrix({&view, 1});
+    const auto in = tensor_of(*backend, random.integers(kDepth, 1), kDepth, Precision::kOperand);
+    const auto heads = backend->make_tensor(1, columns.end);
+    const IdleTransform idle(*backend, kShape.head_dim);
+    backend->begin_step(step_of_rows(1));
+    backend->linear(*in, *matrix, *heads);
+    backend->norm_rotate_store(kLayer, idle.transform, *heads);
+    std::vector<float> stored = backend->read(*heads);
+    stored.resize(columns.key);
+    for (const CachePart part : {CachePart::kKey, CachePart::kValue, CachePart::kIndexKey}) {
+      std::ranges::copy(backend->read_cache(0, kLayer, part, 0, 0), std::back_inserter(stored));
+    }
+    return stored;
+  };
+  return inequality(run(subject.make), run(reference));
+}
+
+}  // namespace
+
+IdleTransform::IdleTransform(Backend& backend, int head_dim)
+    : norm(backend.load_vector(std::vector<float>(head_dim, 0x1p20F))),
+      frequencies(backend.load_vector({})),
+      transform{nullptr, nullptr, norm.get(), norm.get(), 0x1p40F, frequencies.get()} {}
+
+double check_store(const Subject& subject, const CacheCase& cache, int pairs, bool norms) {
+  return check_store_rows(subject, cache, pairs, norms, 21);
 }
 
 // Rounding the query moves each score by at most `shift`, and so each weight by a factor of exp(2 * shift); the weights
@@ -281,6 +319,11 @@ Checks attention_checks() {
     add("sparse_all_forced", kNarrow, {2, 1, 1}, {{700, 2}});
     add("sparse_at_131071", kNarrow, kM3Rule, {{131072, 1}});
   }
+  checks["store_after_product"] = check_store_after_product;
+  checks["store_many_rows_128"] =
+      std::bind(check_store_rows, _1, CacheCase{{10, 2, 128}, CacheFormat::kFp8, CacheFormat::kBf16}, 64, true, 133);
+  checks["store_many_rows_64"] =
+      std::bind(check_store_rows, _1, CacheCase{kLlama, CacheFormat::kBf16, CacheFormat::kFp8}, 11, true, 133);
   checks["sparse_at_1048575"] =
       std::bind(check_attention, _1,
                 AttentionCase{{{2, 1, 64}, CacheFormat::kBf16, CacheFormat::kBf16}, kM3Rule, {{1048576, 1}}});

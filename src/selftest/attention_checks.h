@@ -23,6 +23,14 @@ struct AttentionCase {
   std::vector<Ending> endings;
 };
 
+// Stores heads as they are: there is no rotation, and an epsilon that swamps the sum of squares undoes each norm.
+struct IdleTransform {
+  IdleTransform(Backend& backend, int head_dim);
+
+  std::unique_ptr<Vector> norm, frequencies;
+  HeadTransform transform;
+};
+
 // `pairs` of channels are rotated.
 double check_store(const Subject& subject, const CacheCase& cache, int pairs, bool norms);
 double check_attention(const Subject& subject, const AttentionCase& test);

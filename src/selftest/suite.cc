@@ -8,13 +8,14 @@
 #include "selftest/linear_checks.h"
 #include "selftest/row_checks.h"
 #include "selftest/sampling_checks.h"
+#include "selftest/selection_checks.h"
 
 namespace dunlin::suite {
 
 Checks all_checks() {
   Checks checks;
-  for (const auto group :
-       {row_checks, linear_checks, expert_checks, attention_checks, attention_path_checks, sampling_checks})
+  for (const auto group : {row_checks, linear_checks, expert_checks, attention_checks, attention_path_checks,
+                           selection_checks, sampling_checks})
     checks.merge(group());
   return checks;
 }

@@ -93,7 +93,7 @@ DUNLIN_DEVICE void score_tokens(const uint8_t* block, int first_token, const typ
         DUNLIN_UNROLL
         for (int i = 0; i < 4; ++i) {
           mma<Half::kF16>(sums[set][i / 2], queries[set][2 * run + i % 2], e4m3_to_f16_pair(keys[i] & 0xFFFF),
-                          e4m3_to_f16_pair(keys[i] >> 16));
+                          upper_e4m3_to_f16_pair(keys[i]));
         }
       } else {
         mma(sums[set][0], queries[set][run], keys[0], keys[1]);

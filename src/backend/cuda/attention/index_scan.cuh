@@ -6,6 +6,7 @@
 #include "backend/cuda/attention/index_block.cuh"
 #include "backend/cuda/attention/selection.h"
 #include "backend/cuda/hardware/mma.cuh"
+#include "backend/cuda/hardware/widening.cuh"
 #include "backend/cuda/warp.cuh"
 
 // What the index scans share. Queries are the rows of a product and a block's keys its columns.

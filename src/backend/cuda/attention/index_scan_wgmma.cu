@@ -43,8 +43,8 @@ DUNLIN_DEVICE void widen_keys(const uint8_t* keys, uint8_t* tile, int thread) {
     for (int piece = 0; piece < kPieces; ++piece) {
       const auto widen = [&](uint32_t low, uint32_t high, int byte) {
         *reinterpret_cast<uint4*>(tile + offset(2 * Keys::kDim, piece, byte)) = {
-            e4m3_to_f16_pair(low & 0xFFFF), e4m3_to_f16_pair(low >> 16), e4m3_to_f16_pair(high & 0xFFFF),
-            e4m3_to_f16_pair(high >> 16)};
+            e4m3_to_f16_pair(low & 0xFFFF), upper_e4m3_to_f16_pair(low), e4m3_to_f16_pair(high & 0xFFFF),
+            upper_e4m3_to_f16_pair(high)};
       };
       widen(codes[piece].x, codes[piece].y, 2 * channel);
       widen(codes[piece].z, codes[piece].w, 2 * channel + 16);
