@@ -35,7 +35,20 @@ dunlin_test(gpu_hardware_emulated SOURCES probes/probes.cu USES dunlin_gpu_emula
 add_test(NAME gpu_layouts_emulated COMMAND gpu_hardware_emulated_test --gtest_filter=Layouts.*)
 set_tests_properties(gpu_layouts_emulated PROPERTIES SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests")
 dunlin_test(gpu_emulator SOURCES emulator_test.cc USES dunlin_gpu_emulator LABELS emulated)
-if(EXISTS ${PROJECT_SOURCE_DIR}/src/backend/cuda/module.cc)
-  dunlin_test(cuda_emulated SOURCES operations_test.cc samplers.cc steps_test.cc ../sampler_test.cc
-              USES dunlin_cuda_on_emulator dunlin_engine dunlin_selftest LABELS emulated)
-endif()
+
+# The operation suite, on emulated chips and on this machine's GPU.
+add_library(cuda_suite OBJECT operations_test.cc ../sampler_test.cc)
+target_include_directories(cuda_suite PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(cuda_suite PUBLIC dunlin_selftest GTest::gmock)
+target_compile_options(cuda_suite PRIVATE -O0 -Wall -Wextra -Wno-missing-field-initializers)
+
+add_library(emulated_subjects OBJECT emulated_subjects.cc)
+target_link_libraries(emulated_subjects PUBLIC dunlin_cuda_on_emulator dunlin_selftest)
+dunlin_test(cuda_emulated SOURCES steps_test.cc USES emulated_subjects cuda_suite dunlin_engine LABELS emulated)
+dunlin_test(cuda_mistakes SOURCES mistakes_test.cc USES emulated_subjects)
+set_tests_properties(cuda_mistakes PROPERTIES ENVIRONMENT GTEST_FILTER=*.OnHopper)
+add_test(NAME cuda_mistakes_on_ampere COMMAND cuda_mistakes_test --gtest_filter=*.OnAmpere)
+set_tests_properties(cuda_mistakes_on_ampere PROPERTIES LABELS full)
+
+dunlin_test(cuda_on_gpu SOURCES gpu_subjects.cc USES cuda_suite LABELS gpu)
+set_tests_properties(cuda_on_gpu PROPERTIES SKIP_RETURN_CODE 77)

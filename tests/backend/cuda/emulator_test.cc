@@ -268,6 +268,20 @@ TEST_F(Emulator, StartsKernelsEarly) {
   EXPECT_THAT(failure_of([&] { stream.wait(); }), HasSubstr("without wait_for_earlier_kernels"));
 }
 
+TEST_F(Emulator, ShowsAnArrivalThatComesBeforeItsResults) {
+  const auto arrivals = on_device<int>(1);
+  arrivals[0] = 0;
+  int results = 0;
+  int seen_by_last = 0;
+  run({{3}, 1}, [&] {
+    const bool is_last = atomic_add(arrivals.data(), 1) == 2;
+    ++results;
+    if (is_last) seen_by_last = results;
+  });
+  EXPECT_EQ(results, 3);
+  EXPECT_EQ(seen_by_last, 2);
+}
+
 TEST_F(Emulator, RunsAStreamNoFurtherThanItsWait) {
   const auto device = on_device<int>(3);
   const auto pinned = std::static_pointer_cast<int>(allocate_pinned(sizeof(int)));

@@ -1,47 +1,31 @@
 #include <gtest/gtest.h>
 
-#include "backend/cuda/emulator/machine.h"
-#include "backend/cuda/module.h"
-#include "selftest/suite.h"
+#include <ranges>
 
-namespace dunlin::cuda {
+#include "backend/cuda/subjects.h"
+
+namespace dunlin::suite {
 namespace {
 
-struct Variant {
-  int architecture;
-  FastPaths paths;
-};
-
-const std::map<std::string, Variant> kVariants{
-    {"sm80", {80}}, {"sm90", {90}}, {"sm90wgmma", {90, {.wgmma = true}}}, {"sm120", {120}}};
-
-template <class Map>
-std::vector<std::string> names(const Map& map) {
-  std::vector<std::string> keys;
-  keys.reserve(map.size());
-  for (const auto& entry : map) keys.push_back(entry.first);
-  return keys;
+std::vector<std::pair<std::string, std::string>> cases() {
+  const auto subjects = cuda_subjects();
+  const Checks checks = all_checks();
+  std::vector<std::pair<std::string, std::string>> pairs;
+  for (const auto& subject : subjects | std::views::keys) {
+    for (const auto& check : checks | std::views::keys) pairs.emplace_back(subject, check);
+  }
+  return pairs;
 }
 
-using Operation = testing::TestWithParam<std::tuple<std::string, std::string>>;
+using Operation = testing::TestWithParam<std::pair<std::string, std::string>>;
 
 TEST_P(Operation, MatchesTheReference) {
-  const auto& [name, check] = GetParam();
-  const Variant variant = kVariants.at(name);
-  emulator::Machine machine = emulator::machine_from_environment();
-  machine.architecture = variant.architecture;
-  machine.seed += variant.architecture;
-  emulator::emulate(machine);
-  const auto make = [&](const BackendPlan& plan) {
-    return dunlin_cuda_module(kModuleVersion)->make_backend(0, plan, {.paths = variant.paths});
-  };
-  EXPECT_LE(suite::all_checks().at(check)({make, suite::kBf16Roundoff}), 1);
+  const auto& [subject, check] = GetParam();
+  EXPECT_LE(all_checks().at(check)(cuda_subjects().at(subject)), 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(Emulated, Operation,
-                         testing::Combine(testing::ValuesIn(names(kVariants)),
-                                          testing::ValuesIn(names(suite::all_checks()))),
-                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
+INSTANTIATE_TEST_SUITE_P(Cuda, Operation, testing::ValuesIn(cases()),
+                         [](const auto& test) { return test.param.first + "_" + test.param.second; });
 
 }  // namespace
-}  // namespace dunlin::cuda
+}  // namespace dunlin::suite

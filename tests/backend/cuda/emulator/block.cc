@@ -35,7 +35,7 @@ Block::Block()
       stacks_(reinterpret_cast<std::byte*>(stack_pages_.place(kMaxThreads * kStackBytes, 64))),
       threads_(kMaxThreads) {}
 
-void Block::start(const Launch& launch, Grid index, uint64_t seed, bool held) {
+void Block::start(const Launch& launch, Grid index, uint64_t seed) {
   const LaunchShape& shape = launch.shape;
   launch_ = &launch;
   place_ = {machine().architecture, 0, index, shape, shared_pages_.place(shape.shared_bytes, kSharedAlignment)};
@@ -45,7 +45,7 @@ void Block::start(const Launch& launch, Grid index, uint64_t seed, bool held) {
   seed_ = seed;
   choices_ = 0;
   last_global_ = {};
-  held_ = held;
+  paused_thread_ = -1;
   waited_ = lets_next_start_ = false;
   held_threads_ = {};
   kernel_name_ = nullptr;
@@ -70,25 +70,41 @@ void Block::start(const Launch& launch, Grid index, uint64_t seed, bool held) {
   }
 }
 
-void Block::run() {
-  const int first = any_ready_thread();
+void Block::run(Stop stop) {
+  stop_ = stop;
+  for (size_t i = 0; i < warp_count_; ++i) warps_[i].ready |= std::exchange(held_threads_[i], 0);
+  const int first = paused_thread_ >= 0 ? std::exchange(paused_thread_, -1) : any_ready_thread();
   if (first >= 0) {
     current_ = this;
     running = place_;
     running.thread = first;
+    running.pauses_after_atomic = stop == Stop::kAtAtomic;
     host_.switch_to(threads_[first].fibre);
     current_ = nullptr;
     running = {};
   }
   if (!fault_.empty()) fail("{}, {}", describe(), fault_);
-  if (alive_ > 0 && !held_) fail("{} is deadlocked: {}", describe(), describe_deadlock());
+  if (alive_ > 0 && paused_thread_ < 0 && held_threads_ == Waiters{}) {
+    fail("{} is deadlocked: {}", describe(), describe_deadlock());
+  }
 }
 
+void Block::run_early(bool every_thread) { run(every_thread ? Stop::kAtEveryWait : Stop::kAtFirstWait); }
+
+void Block::run_to_atomic() { run(Stop::kAtAtomic); }
+
 void Block::finish() {
-  held_ = false;
-  for (size_t i = 0; i < warp_count_; ++i) warps_[i].ready |= held_threads_[i];
-  run();
+  run(Stop::kAtEnd);
   check_ending();
+}
+
+void Block::pause() {
+  paused_thread_ = running.thread;
+  switch_to(-1);
+}
+
+void Block::pause_if_global(const void* place) {
+  if (extent_of(place).space != Space::kOrdinary) pause();
 }
 
 void Block::thread_main() {
@@ -189,7 +205,8 @@ bool Block::meet(int barrier, int threads, bool waits, bool condition, Site site
 void Block::wait_for_earlier(Site site) {
   if (kernel_name_ == nullptr) kernel_name_ = site.function_name();
   waited_ = true;
-  if (held_) sleep(held_threads_, site);
+  if (stop_ == Stop::kAtEveryWait) sleep(held_threads_, site);
+  if (stop_ == Stop::kAtFirstWait) pause();
 }
 
 void Block::let_next_start(Site site) {

@@ -115,10 +115,11 @@ class Block {
   static Block& current() { return *current_; }
   static bool any_running() { return current_ != nullptr; }
 
-  // A held block stops in wait_for_earlier_kernels().
-  void start(const Launch& launch, Grid index, uint64_t seed, bool held);
-  // Runs until no thread can. Throws on a fault or a deadlock.
-  void run();
+  void start(const Launch& launch, Grid index, uint64_t seed);
+  // These throw on a fault or a deadlock. The first stops once one thread, or every thread that can, is in
+  // wait_for_earlier_kernels(). The second stops after an atomic operation on global memory, if there is one.
+  void run_early(bool every_thread);
+  void run_to_atomic();
   void finish();
   bool lets_next_start() const { return lets_next_start_; }
 
@@ -135,6 +136,7 @@ class Block {
   bool meet(int barrier, int threads, bool waits, bool condition, Site site);
   void wait_for_earlier(Site site);
   void let_next_start(Site site);
+  void pause_if_global(const void* place);
 
   uint32_t shared_offset(const void* place, size_t bytes, size_t alignment, Site site);
   void check_global(const void* place, size_t bytes, Site site);
@@ -155,6 +157,10 @@ class Block {
   uint64_t proxy_fences_at_start = 0;
 
  private:
+  enum class Stop { kAtEnd, kAtFirstWait, kAtEveryWait, kAtAtomic };
+
+  void run(Stop stop);
+  void pause();
   static void thread_main();
   void end_thread();
   void open_if_complete(ThreadBarrier& barrier);
@@ -183,7 +189,8 @@ class Block {
   uint64_t seed_ = 0;
   uint64_t choices_ = 0;
   Extent last_global_;
-  bool held_ = false;
+  Stop stop_ = Stop::kAtEnd;
+  int paused_thread_ = -1;
   bool waited_ = false;
   bool lets_next_start_ = false;
   Waiters held_threads_{};

@@ -53,13 +53,14 @@ void name_kernels_that_crash() {
 #endif
 }
 
-Block& block_for(size_t kernel) {
-  static auto& blocks = *[] {
-    name_kernels_that_crash();
-    return new std::array<Block, kKernelsAtOnce>;  // streams may end after static objects
-  }();
-  return blocks[kernel % kKernelsAtOnce];
-}
+struct Blocks {
+  Blocks() { name_kernels_that_crash(); }
+
+  Block& first_of(size_t kernel) { return first[kernel % kKernelsAtOnce]; }
+
+  std::array<Block, kKernelsAtOnce> first;
+  Block later;
+};
 
 }  // namespace
 
@@ -83,31 +84,33 @@ void check_launch(const Launch& launch) {
 }
 
 void run_kernels(std::span<const Launch* const> launches, uint64_t seed) {
-  const auto start = [&](size_t kernel, uint64_t turn) {
-    const Launch& launch = *launches[kernel];
-    const uint64_t kernel_seed = random_bits(seed, kernel);
-    block_for(kernel).start(launch, BlockOrder(launch.shape.blocks, kernel_seed)[turn], random_bits(~kernel_seed, turn),
-                            turn == 0);
+  static Blocks& blocks = *new Blocks;  // streams may end after static objects
+  const auto order_of = [&](size_t kernel) {
+    return BlockOrder(launches[kernel]->shape.blocks, random_bits(seed, kernel));
+  };
+  const auto start = [&](Block& block, size_t kernel, uint64_t turn) {
+    block.start(*launches[kernel], order_of(kernel)[turn], random_bits(random_bits(~seed, kernel), turn));
   };
   size_t started = 0;
   for (size_t kernel = 0; kernel < launches.size(); ++kernel) {
-    const auto may_start = [&](size_t later) {
-      if (later == kernel) return true;
-      for (size_t ahead = kernel + 1; ahead < later; ++ahead) {
-        if (!block_for(ahead).lets_next_start()) return false;
+    if (started == kernel) start(blocks.first_of(started++), kernel, 0);
+    const auto may_start = [&](size_t next) {
+      for (size_t ahead = kernel + 1; ahead < next; ++ahead) {
+        if (!blocks.first_of(ahead).lets_next_start()) return false;
       }
-      return launches[later]->may_start_early;
+      return launches[next]->may_start_early;
     };
     for (; started < std::min(launches.size(), kernel + kKernelsAtOnce) && may_start(started); ++started) {
-      start(started, 0);
-      block_for(started).run();
+      start(blocks.first_of(started), started, 0);
+      // Stopping every thread there hides a missing barrier, and stopping one hides the others' early reads.
+      blocks.first_of(started).run_early(random_bits(seed + 1, started) % 2 == 0);
     }
-    block_for(kernel).finish();
-    const uint64_t blocks = BlockOrder(launches[kernel]->shape.blocks, 0).count();
-    for (uint64_t turn = 1; turn < blocks; ++turn) {
-      start(kernel, turn);
-      block_for(kernel).finish();
+    blocks.first_of(kernel).run_to_atomic();
+    for (uint64_t turn = 1, count = order_of(kernel).count(); turn < count; ++turn) {
+      start(blocks.later, kernel, turn);
+      blocks.later.finish();
     }
+    blocks.first_of(kernel).finish();
   }
 }
 

@@ -10,7 +10,8 @@ namespace dunlin::cuda::emulator {
 void check_launch(const Launch& launch);
 
 // Runs neighbouring kernels of a stream, each one's blocks in an order that `seed` picks. Where a kernel may start
-// early, one of its blocks runs up to wait_for_earlier_kernels() before the kernels ahead of it. Not thread-safe.
+// early, its first block runs up to wait_for_earlier_kernels() before the kernels ahead of it. That block also rests
+// after its first atomic operation on global memory, until all the others have ended. Not thread-safe.
 void run_kernels(std::span<const Launch* const> launches, uint64_t seed);
 
 }  // namespace dunlin::cuda::emulator

@@ -1,6 +1,7 @@
 #include "backend/cuda/runtime.h"
 
 #include <chrono>
+#include <cstdio>
 #include <deque>
 #include <mutex>
 #include <optional>
@@ -55,7 +56,7 @@ struct Queue {
   ~Queue() {
     const std::lock_guard lock(device().mutex);
     run_until(queued());
-    if (!failure.empty() && !reported) fmt::print(stderr, "Nothing waited for this failure: {}\n", failure);
+    if (!failure.empty() && !reported) std::fprintf(stderr, "Nothing waited for this failure: %s\n", failure.c_str());
     device().queues.erase(this);
   }
 
@@ -78,7 +79,7 @@ struct Queue {
       try {
         if (failure.empty() && launches.empty()) std::get<std::function<void()>> (*waiting.front())();
         if (failure.empty() && !launches.empty()) emulator::run_kernels(launches, random_bits(machine().seed, done));
-      } catch (const Error& error) {
+      } catch (const std::exception& error) {
         failure = error.what();
       }
       const auto count = std::max<ptrdiff_t>(std::ssize(launches), 1);

@@ -42,6 +42,8 @@ const uint64_t* emulator::gather(uint64_t value, Site site) {
   return block.warp().gathered.data();
 }
 
+void emulator::pause_if_global(const void* place) { Block::current().pause_if_global(place); }
+
 void wait_for_earlier_kernels(Site site) { Block::current().wait_for_earlier(site); }
 void let_next_kernel_start(Site site) { Block::current().let_next_start(site); }
 

@@ -14,18 +14,23 @@ namespace {
 constexpr int kArithmeticThreads = 256;
 
 template <class Data>
-void run_on_copy(void (*kernel)(Data*), const LaunchShape& shape, Data& data) {
+struct Given {
+  Data* data;
+};
+
+template <class Data>
+void run_on_copy(void (*kernel)(Given<Data>), const LaunchShape& shape, Data& data) {
   const auto copy = std::static_pointer_cast<Data>(allocate_on_device(sizeof(Data)));
   Stream stream;
   stream.copy(copy.get(), &data, sizeof(Data));
-  launch(stream, kernel, shape, copy.get());
+  launch(stream, kernel, shape, {copy.get()});
   stream.copy(&data, copy.get(), sizeof(Data));
   stream.wait();
 }
 
-DUNLIN_KERNEL(kWarpSize, 1) warp_kernel(std::array<WarpLane, kWarpSize>* lanes) {
+DUNLIN_KERNEL(kWarpSize, 1) warp_kernel(const Given<std::array<WarpLane, kWarpSize>> given) {
   wait_for_earlier_kernels();
-  WarpLane& lane = (*lanes)[thread_index()];
+  WarpLane& lane = (*given.data)[thread_index()];
   const auto a = std::bit_cast<Fragment>(lane.a);
   const auto b = std::bit_cast<uint2>(lane.b);
   mma<Half::kBf16>(lane.bf16_sums, a, b.x, b.y);
@@ -48,7 +53,8 @@ DUNLIN_DEVICE uint64_t describe(Tile& tile) {
 
 template <int kN, Half kType, bool kTransposedB, bool kSharedA>
 DUNLIN_KERNEL(kWarpgroupSize, 1)
-warpgroup_kernel(Warpgroup* data) {
+warpgroup_kernel(const Given<Warpgroup> given) {
+  Warpgroup* data = given.data;
   wait_for_earlier_kernels();
   if (!has_wgmma()) return;
   for (size_t i = thread_index(); i < data->shared.size(); i += kWarpgroupSize) {
@@ -84,14 +90,14 @@ warpgroup_kernel(Warpgroup* data) {
 
 template <size_t... kForms>
 auto warpgroup_kernels(std::index_sequence<kForms...> /*forms*/) {
-  return std::array<void (*)(Warpgroup*), sizeof...(kForms)>{
+  return std::array<void (*)(Given<Warpgroup>), sizeof...(kForms)>{
       warpgroup_kernel<kWgmmaForms[kForms].width, (kWgmmaForms[kForms].f16 ? Half::kF16 : Half::kBf16),
                        kWgmmaForms[kForms].transposed_b, kWgmmaForms[kForms].shared_a>...};
 }
 
-DUNLIN_KERNEL(kArithmeticThreads, 1) arithmetic_kernel(ArithmeticCases* cases) {
+DUNLIN_KERNEL(kArithmeticThreads, 1) arithmetic_kernel(const Given<ArithmeticCases> given) {
   wait_for_earlier_kernels();
-  Arithmetic& own = (*cases)[block_index().x * kArithmeticThreads + thread_index()];
+  Arithmetic& own = (*given.data)[block_index().x * kArithmeticThreads + thread_index()];
   own.bf16_pair = bf16_pair(own.x, own.y);
   own.f16_pair = f16_pair(own.x, own.y);
   own.e4m3_pair = e4m3_pair(own.x, own.y);

@@ -63,6 +63,7 @@ struct Running {
   Grid block;
   LaunchShape shape;
   uint8_t* shared = nullptr;
+  bool pauses_after_atomic = false;
 };
 extern Running running;
 
@@ -76,6 +77,16 @@ T from_lane(T value, int lane, Site site) {
   std::memcpy(&bits, &value, sizeof(T));
   std::memcpy(&value, gather(bits, site) + (lane & (kWarpSize - 1)), sizeof(T));
   return value;
+}
+
+void pause_if_global(const void* place);
+
+// Threads change only inside the emulator's calls, so this needs no lock.
+template <class T>
+T exchange(T* place, T value) {
+  const T old = std::exchange(*place, value);
+  if (running.pauses_after_atomic) pause_if_global(place);
+  return old;
 }
 
 }  // namespace emulator
@@ -132,22 +143,21 @@ T shuffle_up(T value, int lanes, Site site = Site::current()) {
   return emulator::from_lane(value, lane >= lanes ? lane - lanes : lane, site);
 }
 
-// Threads change only inside the emulator's calls, so these need no lock.
 template <class T>
 T atomic_add(T* place, T value) {
-  return std::exchange(*place, *place + value);
+  return emulator::exchange(place, *place + value);
 }
 template <class T>
 T atomic_max(T* place, T value) {
-  return std::exchange(*place, T{std::max(*place, value)});
+  return emulator::exchange(place, std::max(*place, value));
 }
 template <class T>
 T atomic_min(T* place, T value) {
-  return std::exchange(*place, T{std::min(*place, value)});
+  return emulator::exchange(place, std::min(*place, value));
 }
 template <class T>
 T atomic_or(T* place, T value) {
-  return std::exchange(*place, *place | value);
+  return emulator::exchange(place, *place | value);
 }
 
 inline void fence_device() {}
