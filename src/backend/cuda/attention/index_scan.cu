@@ -1,5 +1,6 @@
 #include "backend/cuda/attention/choose_blocks.cuh"
 #include "backend/cuda/attention/index_scan.cuh"
+#include "backend/cuda/hardware/arrivals.cuh"
 
 // The index scan of every chip. Key blocks stream through a ring in shared memory. For a short run the warps divide
 // each block's tokens, and for a long one the queries.
@@ -42,6 +43,11 @@ class KeyRing {
     next_page_ = page(index + kStages);
     wait_for_phase(memory_.filled[index % kStages], index / kStages % 2);
     return stage(index);
+  }
+
+  // One of the blocks that will first replace others, or null.
+  DUNLIN_DEVICE const uint8_t* after_first_stages(int index) const {
+    return index < kStages && kStages + index < blocks_ ? cache_.index_keys(page(kStages + index)) : nullptr;
   }
 
   // Once no thread reads the block any more.
@@ -207,23 +213,6 @@ DUNLIN_DEVICE void write_entries_without_scores(const Selection& selection) {
   }
 }
 
-// Whether all the run's other blocks have left their scores. The count is then zero again.
-DUNLIN_DEVICE bool arrives_last(int* arrivals, int shares) {
-  bool last = false;
-  if (thread_index() < kWarpSize) {  // the warp that wrote the scores
-    sync_warp();
-    if (thread_index() == 0) {
-      fence_device();
-      last = atomic_add(arrivals, 1) == shares - 1;
-      if (last) {
-        fence_device();
-        *arrivals = 0;
-      }
-    }
-  }
-  return sync_block_any(last);
-}
-
 template <class Keys>
 DUNLIN_KERNEL(kThreads, 2)
 short_runs_kernel(const ShortRunScan arguments) {
@@ -240,11 +229,16 @@ short_runs_kernel(const ShortRunScan arguments) {
                                       run.slot, selection.contestants(run), mine.share, mine.shares);
   if (!arguments.keys_settled) wait_for_earlier_kernels();
   KeyRing<Keys> ring(selection.cache, task, Reuse::kOnce);
+  const uint8_t* later_keys = ring.after_first_stages(thread_index());
   if (chooses) write_entries_without_scores(selection);
   wait_for_earlier_kernels();
+  // The ring is full by now. This keeps the memory busy until the queries have come.
+  if (later_keys != nullptr) prefetch_to_l2(later_keys, Keys::kBlockBytes);
   score_blocks<Keys, 1>(selection, task, task.queries > kFragmentQueries ? 2 : 1, ring);
 
-  if (!chooses || !arrives_last(arguments.arrivals + mine.run, mine.shares)) return;
+  if (!chooses) return;
+  sync_warp();  // the first warp wrote all the scores
+  if (!sync_block_any(thread_index() == 0 && count_arrival(arguments.arrivals + mine.run, mine.shares))) return;
   const int warp = warp_index();
   for (int query = warp; query < task.queries; query += kWarps) {
     const int contestants = selection.contestants(run.first_position + query / selection.heads());
