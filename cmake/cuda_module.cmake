@@ -16,7 +16,7 @@ find_package(CUDAToolkit 13 REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/backend/cuda/*.cc src/backend/cuda/*.cu)
 add_library(dunlin_cuda MODULE ${sources})
-target_link_libraries(dunlin_cuda PRIVATE dunlin_backend CUDA::cudart_static)
+target_link_libraries(dunlin_cuda PRIVATE dunlin_cache_layout CUDA::cudart_static)
 target_link_options(dunlin_cuda PRIVATE LINKER:--no-undefined)
 dunlin_source_options(dunlin_cuda)
 string(REPLACE "a" "" numbers "${DUNLIN_CUDA_ARCHITECTURES}")

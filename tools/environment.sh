@@ -104,7 +104,8 @@ configure() {
     flags+=("-DCUTLASS_INCLUDE_DIR=$envs/cutlass/include")
   fi
   [[ $folder/flags -nt $root/CMakePresets.json && $(<"$folder/flags") == "${flags[*]}" ]] && return
-  in_build_environment cmake -S "$root" -B "$folder" --preset "$2" --fresh --log-level=WARNING "${flags[@]}" >&2
+  in_build_environment cmake -S "$root" -B "$folder" --preset "$2" --fresh --log-level=WARNING --no-warn-unused-cli \
+    "${flags[@]}" | sed "/^Not searching for unused/d" >&2
   echo "${flags[*]}" >"$folder/flags"
 }
 
