@@ -49,9 +49,9 @@ environment() {
     flock 9
     [[ -f $prefix/created-from && $(<"$prefix/created-from") == "$stamp" ]] && exit
     echo "Creating the $1 environment from $2..."
-    rm -rf "$prefix"
     # Configured builds hold paths into the old toolchain.
-    [[ $1 != build && $1 != cuda ]] || rm -rf "$root"/build/{release,asan,tsan,lint,cuda-*/}
+    if [[ $1 == build || ($1 == cuda && -d $prefix) ]]; then rm -rf "$root"/build/{release,asan,tsan,lint,cuda-*/}; fi
+    rm -rf "$prefix"
     create_environment "$prefix" "$file"
     echo "$stamp" >"$prefix/created-from"
   ) >&2 9>"$envs/lock"
@@ -80,7 +80,7 @@ system_nvcc() {
   local nvcc
   for nvcc in "${CUDACXX:-}" nvcc "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; do
     if [[ $("$nvcc" --version 2>/dev/null) == *"release 13.0,"* ]]; then
-      command -v "$nvcc"
+      readlink -f "$(command -v "$nvcc")"
       return
     fi
   done
@@ -100,12 +100,11 @@ configure() {
   if [[ -n $3 || -d $envs/cutlass ]]; then
     cuda_environments
     nvcc=$(system_nvcc) || nvcc=$envs/cuda/bin/nvcc
-    flags+=("-DCMAKE_CUDA_COMPILER=$nvcc" "-DCUDAToolkit_ROOT=${nvcc%/bin/nvcc}")
-    flags+=("-DCUTLASS_INCLUDE_DIR=$envs/cutlass/include")
+    flags+=("-DCUDAToolkit_ROOT=${nvcc%/bin/nvcc}" "-DCUTLASS_INCLUDE_DIR=$envs/cutlass/include")
+    [[ -z $3 ]] || flags+=("-DCMAKE_CUDA_COMPILER=$nvcc")
   fi
   [[ $folder/flags -nt $root/CMakePresets.json && $(<"$folder/flags") == "${flags[*]}" ]] && return
-  in_build_environment cmake -S "$root" -B "$folder" --preset "$2" --fresh --log-level=WARNING --no-warn-unused-cli \
-    "${flags[@]}" | sed "/^Not searching for unused/d" >&2
+  in_build_environment cmake -S "$root" -B "$folder" --preset "$2" --fresh --log-level=WARNING "${flags[@]}" >&2
   echo "${flags[*]}" >"$folder/flags"
 }
 
