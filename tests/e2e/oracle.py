@@ -19,6 +19,8 @@ STEPS = 16
 TOP = 5
 EXACT = 1e-3  # the bound on each log-probability of `reference`
 ROUNDED = 0.4  # the bound on their mean error where anything is rounded, which can change a block or an expert
+# BF16 has four more bits than FP8. On the narrow miniature, dense attention at 4,096 tokens is off by 0.2.
+WITHOUT_FP8 = ROUNDED / 8
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
@@ -111,6 +113,12 @@ def complete(server, prompt, steps=STEPS):
 def complete_together(server, prompts, steps=STEPS):
     with ThreadPoolExecutor(len(prompts)) as pool:
         return list(pool.map(lambda prompt: complete(server, prompt, steps), prompts))
+
+
+def complete_in_one_request(server, prompts, steps=STEPS):
+    """The prompts reach the scheduler together, so that they are sure to share steps."""
+    choices = server.post("/v1/completions", **greedy_request(prompts, steps))["choices"]
+    return [reply_of(prompt, choice) for prompt, choice in zip(prompts, choices, strict=True)]
 
 
 def assert_same(replies, expected):

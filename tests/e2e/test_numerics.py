@@ -9,30 +9,23 @@ import pytest
 from miniatures import INDEX
 from oracle import (
     ROUNDED,
+    WITHOUT_FP8,
     assert_same,
     complete,
+    complete_in_one_request,
     complete_together,
     greedy_request,
     miniature,
     random_prompt,
-    reply_of,
     serve_tokens,
 )
 from safetensors.torch import load_file, save_file
 
 DEVICES = ["reference", "cpu"]
-# BF16 has four more bits than FP8. On the narrow miniature, dense attention at 4,096 tokens is off by 0.2.
-WITHOUT_FP8 = ROUNDED / 8
 
 
 def cache_options(kv, index):
     return "--kv-cache-dtype", kv, "--attention-config", json.dumps({"indexer_kv_dtype": index})
-
-
-def complete_in_one_request(server, prompts):
-    """The prompts reach the scheduler together, so that they are sure to share steps."""
-    choices = server.post("/v1/completions", **greedy_request(prompts))["choices"]
-    return [reply_of(prompt, choice) for prompt, choice in zip(prompts, choices, strict=True)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
