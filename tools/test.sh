@@ -6,8 +6,8 @@ root=$PWD
 source tools/environment.sh
 
 case "$*" in
-  "") selection="not full" ;;
-  --full) selection="" ;;
+  "") selection="not full" left_out=(--label-exclude full) ;;
+  --full) selection="" left_out=() ;;
   *)
     echo "usage: ./run test [--full]" >&2
     exit 2
@@ -20,5 +20,5 @@ TEST_CUDA_MODULE=$(build_module 90a 120a)
 export TEST_CUDA_MODULE
 [[ $* != --full ]] || build_module 80 89 100a 103a >/dev/null
 environment test environments/test.yml
-in_build_environment ctest --preset release --parallel "$jobs"
+in_build_environment ctest --preset release --parallel "$jobs" "${left_out[@]}"
 "$envs/test/bin/python" -m pytest -m "$selection"

@@ -46,9 +46,26 @@ add_library(emulated_subjects OBJECT emulated_subjects.cc)
 target_link_libraries(emulated_subjects PUBLIC dunlin_cuda_on_emulator dunlin_selftest)
 dunlin_test(cuda_emulated SOURCES steps_test.cc USES emulated_subjects cuda_suite dunlin_engine LABELS emulated)
 dunlin_test(cuda_mistakes SOURCES mistakes_test.cc USES emulated_subjects)
+
+function(add_cases name program filter label)
+  add_test(NAME ${name} COMMAND ${program}_test --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES LABELS "${label}")
+endfunction()
+
+# The checks of one chip. The slow ones are left out under ASan.
+function(add_chip chip label slow_label)
+  set(slow "*/${chip}_*at_1048575*:*/${chip}_*past_131072*:*/${chip}_*outgrows_a_sort*")
+  add_cases(cuda_emulated_${chip} cuda_emulated "*/${chip}_*-${slow}" "${label}")
+  add_cases(cuda_emulated_${chip}_slow cuda_emulated "${slow}" "${slow_label}")
+endfunction()
+
+set_tests_properties(cuda_emulated PROPERTIES ENVIRONMENT "GTEST_FILTER=-*/sm80_*:*/sm90_*:*/sm90wgmma_*:*/sm120_*")
+add_chip(sm90wgmma emulated "")
+add_chip(sm80 emulated full)
+add_chip(sm90 "" full)
+add_chip(sm120 "" full)
 set_tests_properties(cuda_mistakes PROPERTIES ENVIRONMENT GTEST_FILTER=*.OnHopper)
-add_test(NAME cuda_mistakes_on_ampere COMMAND cuda_mistakes_test --gtest_filter=*.OnAmpere)
-set_tests_properties(cuda_mistakes_on_ampere PROPERTIES LABELS full)
+add_cases(cuda_mistakes_on_ampere cuda_mistakes *.OnAmpere full)
 
 dunlin_test(cuda_on_gpu SOURCES gpu_subjects.cc USES cuda_suite LABELS gpu)
 set_tests_properties(cuda_on_gpu PROPERTIES SKIP_RETURN_CODE 77)

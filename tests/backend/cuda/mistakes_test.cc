@@ -18,7 +18,7 @@ using cuda::Site;
 using cuda::emulator::Machine;
 using cuda::emulator::Mistake;
 
-constexpr std::string_view kSlowChecks = "_at_,long_row,around_2048";
+constexpr std::string_view kSlowChecks = "_at_,_past_,outgrow,long_row,around_2048";
 constexpr int kTries = 6;
 constexpr rlim_t kSecondsOfAHang = 60;  // of the processor
 
