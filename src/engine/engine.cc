@@ -1,5 +1,7 @@
 #include "engine/engine.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
 
@@ -8,12 +10,15 @@ namespace {
 
 void check(const Request& request, const EngineLimits& limits) {
   if (request.prompt.empty()) fail("the prompt is empty");
-  for (const TokenId token : request.prompt) {
+  const auto check_token = [&](TokenId token) {
     if (token < 0 || token >= limits.vocab_size) {
       fail("token id {} is outside the vocabulary of {} tokens", token, limits.vocab_size);
     }
-  }
+  };
   const SamplingParams& sampling = request.sampling;
+  std::ranges::for_each(request.prompt, check_token);
+  std::ranges::for_each(sampling.stop_tokens, check_token);
+  for (const auto& entry : sampling.logit_bias) check_token(entry.first);
   if (std::max(sampling.logprobs, sampling.prompt_logprobs) > kMaxLogprobs) {
     fail("at most {} log-probabilities can be listed for a token", kMaxLogprobs);
   }

@@ -101,18 +101,18 @@ double compare(const Subject& subject, MakeSequences make_sequences, int vocabul
 
 std::vector<Sequence> every_setting(const std::vector<TokenId>& likely) {
   const std::vector most(likely.begin(), likely.end() - 3);
-  return {
-      {{.temperature = 0, .logprobs = 0}},
-      {{.logprobs = kMaxLogprobs}},
-      {{.temperature = 0.7, .top_p = 0.5}},
-      {{.top_k = 1}},
-      {{.top_k = 7}},
-      {{.temperature = 1.3, .top_p = 0.8, .top_k = 22, .min_p = 0.05}},
-      {{.min_p = 0.6, .logprobs = 1, .prompt_logprobs = 2}},
-      {{.temperature = 0, .presence_penalty = 0.4, .frequency_penalty = 0.3, .repetition_penalty = 1.2}},
-      {{.top_p = 0.3, .frequency_penalty = -2, .logit_bias = {{likely[30], 1.5}, {likely[2], -100}}, .logprobs = 2}},
-      {{.top_k = 2, .min_tokens = 2, .stop_tokens = most}},
-      {{.top_p = 0.9, .top_k = 5, .logprobs = 3}, true}};
+  return {{{.temperature = 0, .logprobs = 0}},
+          {{.logprobs = kMaxLogprobs}},
+          {{.temperature = 0.7, .top_p = 0.5}},
+          {{.top_k = 1}},
+          {{.top_k = 7}},
+          {{.temperature = 1.3, .top_p = 0.8, .top_k = 22, .min_p = 0.05}},
+          {{.min_p = 0.6, .logprobs = 1, .prompt_logprobs = 2}},
+          {{.temperature = 0, .presence_penalty = 0.4, .frequency_penalty = 0.3, .repetition_penalty = 1.2}},
+          {{.top_p = 0.3, .frequency_penalty = -2}},
+          {{.top_k = 9, .logit_bias = {{likely[30], 2.5}, {likely[2], -100}, {likely[41], 3}}, .logprobs = 2}},
+          {{.top_k = 2, .min_tokens = 2, .stop_tokens = most}},
+          {{.top_p = 0.9, .top_k = 5, .logprobs = 3}, true}};
 }
 
 std::vector<Sequence> one_sequence(const std::vector<TokenId>& /*likely*/) {
@@ -130,7 +130,8 @@ double check_sampling(const Subject& subject, int vocabulary, int steps) {
 Checks sampling_checks() {
   using std::placeholders::_1;
   return {{"sample_every_setting", std::bind(check_sampling, _1, 4099, 6)},
-          {"sample_real_vocabulary", std::bind(compare, _1, one_sequence, 200064, 3)},
+          {"sample_every_setting_real_vocabulary", std::bind(check_sampling, _1, 200064, 1)},
+          {"sample_one_row_real_vocabulary", std::bind(compare, _1, one_sequence, 200064, 3)},
           {"sample_flat_large_vocabulary", std::bind(compare, _1, one_flat_sequence, 300001, 4)}};
 }
 

@@ -92,6 +92,16 @@ struct NoRouterBias : ForwardingBackend {
   }
 };
 
+template <auto kChange>
+struct OtherSampling : ForwardingBackend {
+  using ForwardingBackend::ForwardingBackend;
+  void begin_step(const Step& step) override {
+    Step changed = step;
+    for (SlotStart& start : changed.starts) kChange(start.sampling);
+    inner_->begin_step(changed);
+  }
+};
+
 template <class Variant>
 double error_of(const std::string& check) {
   return all_checks().at(check)(
@@ -109,6 +119,15 @@ TEST(WrongVariant, SharedSelection) { expect_caught<SharedSelection>("sparse_pre
 TEST(WrongVariant, OwnBlockUnforced) { expect_caught<OtherForcedBlocks<0, 0>>("sparse_prefill_bfloat16"); }
 TEST(WrongVariant, BlockZeroForced) { expect_caught<OtherForcedBlocks<1, 1>>("sparse_prefill_bfloat16"); }
 TEST(WrongVariant, IndexerUnrotated) { expect_caught<IndexerUnrotated>("store_m3_fp8"); }
+TEST(WrongVariant, OtherSampling) {
+  const std::string check = "sample_every_setting";
+  expect_caught<OtherSampling<[](SamplingParams& params) { params.top_k += std::min(params.top_k, 1); }>>(check);
+  expect_caught<OtherSampling<[](SamplingParams& params) { params.top_p = std::pow(params.top_p, 0.9F); }>>(check);
+  expect_caught<OtherSampling<[](SamplingParams& params) { params.min_p = 0; }>>(check);
+  expect_caught<OtherSampling<[](SamplingParams& params) { params.frequency_penalty = 0; }>>(check);
+  expect_caught<OtherSampling<[](SamplingParams& params) { params.logit_bias.clear(); }>>(check);
+  expect_caught<OtherSampling<[](SamplingParams& params) { params.min_tokens *= 2; }>>(check);
+}
 TEST(WrongVariant, NoClamp) { expect_caught<NoClamp>("experts_one_row"); }
 TEST(WrongVariant, BiasInTheExpertWeights) { expect_caught<BiasInTheWeights>("route_ragged"); }
 TEST(WrongVariant, NoRouterBias) { expect_caught<NoRouterBias>("route_ragged"); }

@@ -54,6 +54,8 @@ TEST(Engine, RefusesWhatItCannotRun) {
   EXPECT_THROW(start(engine, {.prompt = {kFakeVocabulary}}), Error);
   EXPECT_THROW(start(engine, {.prompt = {-1}}), Error);
   EXPECT_THROW(start(engine, {.prompt = {1}, .max_tokens = 512}), Error);
+  EXPECT_THROW(start(engine, {{1}, {.stop_tokens = {kFakeVocabulary}}}), Error);
+  EXPECT_THROW(start(engine, {{1}, {.logit_bias = {{-1, 1}}}}), Error);
   EXPECT_THROW(start(engine, {{1}, {.prompt_logprobs = kMaxLogprobs + 1}}), Error);
   EXPECT_THROW(start(engine, {{1}, {.logit_bias = std::vector(kMaxBiasedTokens + 1, std::pair(0, 1.0F))}}), Error);
   EXPECT_EQ(start(engine, {.prompt = {1}, .max_tokens = 511}).get().tokens.size(), 511);

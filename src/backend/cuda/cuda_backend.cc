@@ -21,26 +21,27 @@
 namespace dunlin::cuda {
 namespace {
 
-const BackendPlan& checked(const BackendPlan& plan) {
+void check_cache(const BackendPlan& plan) {
   for (const CachePart part : {CachePart::kKey, CachePart::kIndexKey}) {
     if (plan.cache.format(part) == CacheFormat::kFloat32) fail("a GPU keeps its cache in bfloat16 or fp8, not float32");
   }
   const int head_dim = plan.cache.shape().head_dim;
   if (head_dim != 64 && head_dim != 128) fail("a GPU runs heads of 64 or 128 channels, not of {}", head_dim);
-  return plan;
 }
 
 // All that a plan takes from the arena, which may be a counting one.
 struct Parts {
   Parts(const Chip& chip, FastPaths paths, const BackendPlan& plan, Arena& arena)
-      : step(checked(plan), arena),
+      : step(plan, arena),
         sampler(chip, plan, arena),
         products(chip, paths, plan, arena),
         attention(chip, paths, plan, arena),
         selector(chip, paths, plan, arena),
         table_bytes(step.most_table_bytes() + sampler.most_table_bytes()),
         tables(arena.allocate<uint8_t>(table_bytes)),
-        pages(arena.allocate<uint8_t>(plan.pages * plan.cache.page_bytes())) {}
+        pages(arena.allocate<uint8_t>(plan.pages * plan.cache.page_bytes())) {
+    check_cache(plan);
+  }
 
   StepState step;
   Sampler sampler;

@@ -67,22 +67,23 @@ constexpr int kNormScratchBytes = 2 * kWarpSize * sizeof(float);
 DUNLIN_DEVICE float add_to_residual(const AddNorm& norm, int row, int first_col, float* kept) {
   const int step = 4 * block_threads();
   const int cols = norm.residual.cols;
+  const auto column = [&](int quad) { return first_col + quad * step; };
   float* residual = norm.residual.row(row);
   float4 sums[kNormQuads];
   DUNLIN_UNROLL
   for (int i = 0; i < kNormQuads; ++i) {
-    sums[i] = first_col + i * step < cols ? quad_at(residual + first_col + i * step) : float4{0, 0, 0, 0};
+    sums[i] = column(i) < cols ? quad_at(residual + column(i)) : float4{0, 0, 0, 0};
   }
   DUNLIN_NO_UNROLL
   for (int first = 0; first < norm.delta.planes; first += kNormPlanes) {
-    float* place = norm.delta.first.row(row) + first * norm.delta.plane_stride + first_col;
+    float* place = norm.delta.first.row(row) + first * norm.delta.plane_stride;
     float4 terms[kNormPlanes][kNormQuads];
     DUNLIN_UNROLL
     for (int plane = 0; plane < kNormPlanes; ++plane, place += norm.delta.plane_stride) {
       DUNLIN_UNROLL
       for (int i = 0; i < kNormQuads; ++i) {
-        const bool present = first + plane < norm.delta.planes && first_col + i * step < cols;
-        terms[plane][i] = present ? quad_at(place + i * step) : float4{0, 0, 0, 0};
+        const bool present = first + plane < norm.delta.planes && column(i) < cols;
+        terms[plane][i] = present ? quad_at(place + column(i)) : float4{0, 0, 0, 0};
       }
     }
     DUNLIN_UNROLL
@@ -96,7 +97,7 @@ DUNLIN_DEVICE float add_to_residual(const AddNorm& norm, int row, int first_col,
   float squares = 0;
   DUNLIN_UNROLL
   for (int i = 0; i < kNormQuads; ++i) {
-    const int col = first_col + i * step;
+    const int col = column(i);
     if (col >= cols) break;
     if (norm.delta.planes > 0) quad_at(residual + col) = sums[i];
     quad_at(kept + col) = sums[i];
@@ -117,11 +118,11 @@ DUNLIN_KERNEL(kNormThreads, kNormBlocks) add_and_norm(const AddNorm norm) {
   commit_copies();
   wait_for_earlier_kernels();
 
-  for (int row = block_index().x, turn = 0; row < norm.rows; row += grid_size().x, turn ^= 1) {
+  for (int row = block_index().x, turn = 0; row < norm.rows; row += grid_size().x, turn ^= kWarpSize) {
     float squares = 0;
     for (int col = first_col; col < cols; col += kNormQuads * step) squares += add_to_residual(norm, row, col, sums);
     squares = sum_over_lanes(squares);
-    float* warp_squares = sums + cols + turn * kWarpSize;  // two take turns, so that a row needs one barrier
+    float* warp_squares = sums + cols + turn;  // two take turns, so that a row needs one barrier
     if (lane_index() == 0) warp_squares[thread_index() / kWarpSize] = squares;
     wait_for_copies<0>();
     sync_block();

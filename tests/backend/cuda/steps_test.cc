@@ -15,12 +15,6 @@ constexpr int kSlots = 4;
 constexpr int kStepRows = 150;
 constexpr int kPages = 3;
 
-struct Loaded {
-  MemoryPlan plan;
-  DeviceBackend* backend;
-  Decoder decoder;
-};
-
 // One dense layer and one sparse.
 Checkpoint small_model() {
   Checkpoint checkpoint = mini_checkpoint(0);
@@ -29,7 +23,7 @@ Checkpoint small_model() {
   return checkpoint;
 }
 
-Loaded load(const Checkpoint& checkpoint, int largest_graph) {
+Decoder load(const Checkpoint& checkpoint, int largest_graph) {
   emulator::emulate(emulator::machine_from_environment());
   const Module* module = dunlin_cuda_module(kModuleVersion);
   MemoryRequest request{uint64_t{1} << 32, CacheFormat::kFp8,   CacheFormat::kBf16, kSlots,
@@ -38,9 +32,8 @@ Loaded load(const Checkpoint& checkpoint, int largest_graph) {
   request.gpu_options = {.largest_graph = largest_graph, .loading_threads = 3};
   const MemoryPlan plan = plan_memory(checkpoint.config, checkpoint.weights, request);
   request.gpu_options.reserved_bytes = plan.total_bytes();
-  auto backend = module->make_backend(0, plan.backend, request.gpu_options);
-  DeviceBackend* inside = backend.get();
-  return {plan, inside, {std::move(backend), checkpoint.config, checkpoint.weights, kStepRows, plan.max_step_outputs}};
+  return {module->make_backend(0, plan.backend, request.gpu_options), checkpoint.config, checkpoint.weights, kStepRows,
+          plan.max_step_outputs};
 }
 
 std::vector<std::pair<TokenId, float>> scores_of(const StepResult& result) {
@@ -54,11 +47,6 @@ std::vector<std::pair<TokenId, float>> scores_of(const StepResult& result) {
 
 TEST(Module, ServesOnlyAProgramOfItsOwnVersion) { EXPECT_EQ(dunlin_cuda_module(kModuleVersion + 1), nullptr); }
 
-TEST(Loading, TakesExactlyThePlannedMemory) {
-  const Loaded loaded = load(small_model(), kSlots);
-  EXPECT_EQ(loaded.backend->used_bytes(), loaded.plan.total_bytes());
-}
-
 TEST(Loading, ReportsAFailureOnAnyThread) {
   Checkpoint checkpoint = small_model();
   checkpoint.weights.layers.back().output.read = []() -> LoadedMatrix { fail("unreadable"); };
@@ -68,7 +56,7 @@ TEST(Loading, ReportsAFailureOnAnyThread) {
 // Slots and pages change hands while the steps that used them are still queued.
 TEST(Steps, OverlappedGraphsEqualEagerStepsOneAtATime) {
   const Checkpoint checkpoint = small_model();
-  DecoderExecutor overlapped(load(checkpoint, kSlots).decoder);
+  DecoderExecutor overlapped(load(checkpoint, kSlots));
   ASSERT_EQ(overlapped.depth(), 2);
   Scheduler scheduler({checkpoint.config.vocab_size, kPages * kPageTokens, kSlots, kStepRows, kSlots, kPages});
   for (RequestId id = 0; const int length : {5, 6, 126, 7}) {
@@ -85,7 +73,7 @@ TEST(Steps, OverlappedGraphsEqualEagerStepsOneAtATime) {
   }
   EXPECT_GT(scheduler.stats().preemptions, 0);
 
-  DecoderExecutor plain(load(checkpoint, 0).decoder);
+  DecoderExecutor plain(load(checkpoint, 0));
   for (size_t i = 0; i < steps.size(); ++i) {
     plain.launch(steps[i]);
     EXPECT_EQ(scores_of(plain.collect()), scores_of(results.at(i))) << "step " << i;

@@ -27,12 +27,17 @@ DUNLIN_KERNEL(kThreads, kResidentBlocks) find_best_token(const SamplingPass pass
   for_own_groups(pass, [&](int group) {
     const LaneTokens raw = raw_logits(pass, group);
     const LaneTokens logits = adjusted(pass, request, raw);
+    float peak = -INFINITY;
     DUNLIN_UNROLL
     for (int i = 0; i < kLaneTokens; ++i) {
       finite &= fabsf(raw.values[i]) < INFINITY || raw.first + i >= pass.logits.cols;
       raw_maximum = fmaxf(raw_maximum, raw.values[i]);
       if (logits.values[i] > best.logprob) best = {logits.first + i, logits.values[i]};
+      peak = fmaxf(peak, logits.values[i]);
     }
+    if (!request.draws) return;
+    const uint32_t peak_key = warp_max(ordered_key(peak));
+    if (lane_index() == 0) pass.peaks.row(own_row())[group] = peak_key;
   });
   const Wide best_key = block_largest(token_key(best.logprob, best.token));
   const Wide raw_key = block_largest(finite && !damaged ? ordered_key(raw_maximum) : kNotFinite);
@@ -47,7 +52,7 @@ DUNLIN_KERNEL(kThreads, kResidentBlocks) find_best_token(const SamplingPass pass
   const uint32_t highest_raw = load_fresh(&progress.highest_raw);
   finite = highest_raw != kNotFinite;
   progress = {.finite = finite,
-              .raw_maximum = logit_of(Wide{highest_raw} << 32),
+              .raw_maximum = value_of(highest_raw),
               .maximum = logit_of(winner),
               .floor = request.lowest_weight};
   pass.results[own_row()].finite = finite;
@@ -122,8 +127,7 @@ DUNLIN_KERNEL(kThreads, kResidentBlocks) find_floor_digit(const DigitPass argume
   if (counts ? request.top_k == 0 : request.top_p >= 1) return;
 
   const RowProgress progress = pass.progress[own_row()];
-  for_own_groups(pass, [&](int group) {
-    const LaneTokens weights = kept_weights(pass, request, progress, group);
+  const auto tally = [&](int, const LaneTokens& weights) {
     DUNLIN_UNROLL
     for (const float weight : weights.values) {
       const uint32_t digits = bits_of(weight) >> arguments.shift;
@@ -131,7 +135,9 @@ DUNLIN_KERNEL(kThreads, kResidentBlocks) find_floor_digit(const DigitPass argume
         histogram.add(digits % kDigits, counts ? 1 : mass_of(weight));
       }
     }
-  });
+  };
+  const float lowest = fmaxf(progress.floor, float_of(progress.digits << (arguments.shift + kDigitBits)));
+  for_own_heavy_groups(pass, request, progress, lowest, tally, [](int) {});
   sync_block();
   for (int digit = thread_index(); digit < kDigits; digit += kThreads) {
     const Wide amount = Wide{histogram.high[digit]} << 32 | histogram.low[digit];
@@ -187,10 +193,12 @@ DUNLIN_KERNEL(kThreads, kResidentBlocks) draw_token(const SamplingPass pass) {
   wait_for_earlier_kernels();
   if (!request.draws) return;
   const RowProgress progress = pass.progress[own_row()];
-  for_own_groups(pass, [&](int group) {
-    const Wide mass = running_sum(lane_mass(kept_weights(pass, request, progress, group)));
-    if (lane_index() == kWarpSize - 1) pass.groups.row(own_row())[group] = mass;
-  });
+  Wide* masses = pass.groups.row(own_row());
+  const auto weigh = [&](int group, const LaneTokens& weights) {
+    const Wide mass = running_sum(lane_mass(weights));
+    if (lane_index() == kWarpSize - 1) masses[group] = mass;
+  };
+  for_own_heavy_groups(pass, request, progress, progress.floor, weigh, [&](int group) { masses[group] = 0; });
   if (!arrives_last(pass) || !progress.finite) return;
 
   find_drawn_group(pass, request.fraction);

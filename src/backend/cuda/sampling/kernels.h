@@ -84,7 +84,8 @@ struct SamplingPass {
   SampledRow* results = nullptr;  // pinned
   RowProgress* progress = nullptr;
   Rows<Wide> histograms;  // kDigits; zero between passes
-  Rows<Wide> groups;      // a number for each group
+  Rows<uint32_t> peaks;   // the key of each group's highest adjusted logit
+  Rows<Wide> groups;      // a number for each group, within a pass
 
   // By slot.
   Rows<TokenMark> marks;

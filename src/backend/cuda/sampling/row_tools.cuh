@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 
+#include "backend/cuda/hardware/arrivals.cuh"
 #include "backend/cuda/hardware/copies.cuh"
 #include "backend/cuda/sampling/kernels.h"
 #include "backend/cuda/warp.cuh"
@@ -15,12 +16,13 @@ constexpr int kLaneTokens = kGroupTokens / kWarpSize;
 
 DUNLIN_DEVICE int own_row() { return block_index().x; }
 DUNLIN_DEVICE int group_count(const SamplingPass& pass) { return divide_up(pass.logits.cols, kGroupTokens); }
+DUNLIN_DEVICE int first_own_group() { return block_index().y * kBlockGroups + warp_index(); }
 
 // Calls body(group) with the whole warp, for each of the warp's groups.
 template <class Body>
 DUNLIN_DEVICE void for_own_groups(const SamplingPass& pass, const Body& body) {
   const int step = pass.blocks_per_row * kBlockGroups;
-  for (int group = block_index().y * kBlockGroups + warp_index(); group < group_count(pass); group += step) body(group);
+  for (int group = first_own_group(); group < group_count(pass); group += step) body(group);
 }
 
 // A lane's neighbouring tokens. Past the vocabulary, logits are minus infinity.
@@ -61,16 +63,46 @@ DUNLIN_DEVICE LaneTokens adjusted(const SamplingPass& pass, const RowRequest& re
   return logits;
 }
 
+// The inverse of ordered_key().
+DUNLIN_DEVICE float value_of(uint32_t key) { return float_of((key & 0x80000000) != 0 ? key & 0x7FFFFFFF : ~key); }
+
+DUNLIN_DEVICE float weight_of(float logit, const RowRequest& request, const RowProgress& progress) {
+  return expf(rounded_product(logit - progress.maximum, request.inverse_temperature));
+}
+
 // From 0 to 1. Those under the floor, and any NaN, are zero.
 DUNLIN_DEVICE LaneTokens kept_weights(const SamplingPass& pass, const RowRequest& request, const RowProgress& progress,
                                       int group) {
   LaneTokens weights = adjusted(pass, request, raw_logits(pass, group));
   DUNLIN_UNROLL
   for (float& value : weights.values) {
-    value = expf(rounded_product(value - progress.maximum, request.inverse_temperature));
+    value = weight_of(value, request, progress);
     if (!(value >= progress.floor)) value = 0;
   }
   return weights;
+}
+
+// Calls body(group, kept weights) with the whole warp, for those of its groups that may have a weight of `lowest` or
+// more. Real logits leave few. Each of the others goes to skip(group), in one lane.
+template <class Body, class Skip>
+DUNLIN_DEVICE void for_own_heavy_groups(const SamplingPass& pass, const RowRequest& request,
+                                        const RowProgress& progress, float lowest, const Body& body, const Skip& skip) {
+  constexpr float kSlack = 0.999F;  // expf is not quite monotonic
+  const int step = pass.blocks_per_row * kBlockGroups;
+  const int count = group_count(pass);
+  for (int first = first_own_group(); first < count; first += kWarpSize * step) {
+    const int own = first + lane_index() * step;
+    bool heavy = own < count;
+    // With one group for each warp, looking would only delay it.
+    if (heavy && count > step) {
+      heavy = weight_of(value_of(pass.peaks.row(own_row())[own]), request, progress) >= lowest * kSlack;
+      if (!heavy) skip(own);
+    }
+    for (uint32_t lanes = ballot(heavy); lanes != 0; lanes &= lanes - 1) {
+      const int group = first + count_bits(~lanes & (lanes - 1)) * step;
+      body(group, kept_weights(pass, request, progress, group));
+    }
+  }
 }
 
 // A weight in units of the negligible one. The largest vocabulary adds up to 2^62.
@@ -81,10 +113,7 @@ DUNLIN_DEVICE Wide token_key(float logit, TokenId token) {
   return Wide{ordered_key(logit)} << 32 | ~static_cast<uint32_t>(token);
 }
 DUNLIN_DEVICE TokenId token_of(Wide key) { return static_cast<TokenId>(~static_cast<uint32_t>(key)); }
-DUNLIN_DEVICE float logit_of(Wide key) {
-  const auto ordered = static_cast<uint32_t>(key >> 32);
-  return float_of((ordered & 0x80000000) != 0 ? ordered & 0x7FFFFFFF : ~ordered);
-}
+DUNLIN_DEVICE float logit_of(Wide key) { return value_of(key >> 32); }
 
 DUNLIN_DEVICE Wide larger(Wide a, Wide b) { return a > b ? a : b; }
 
@@ -136,17 +165,7 @@ DUNLIN_DEVICE BlockSum block_sum(Wide value) {
 // True in the last of a row's blocks to come here, which can then load_fresh() what the others wrote.
 DUNLIN_DEVICE bool arrives_last(const SamplingPass& pass) {
   sync_block();
-  bool last = false;
-  if (thread_index() == 0) {
-    int* arrivals = &pass.progress[own_row()].arrivals;
-    fence_device();
-    last = atomic_add(arrivals, 1) == pass.blocks_per_row - 1;
-    if (last) {
-      *arrivals = 0;
-      fence_device();
-    }
-  }
-  return sync_block_any(last);
+  return sync_block_any(thread_index() == 0 && count_arrival(&pass.progress[own_row()].arrivals, pass.blocks_per_row));
 }
 
 inline LaunchShape shape_of(const SamplingPass& pass, int shared_bytes = sizeof(Exchange)) {

@@ -26,6 +26,7 @@ Sampler::Sampler(const Chip& chip, const BackendPlan& plan, Arena& arena)
       params_(max_outputs_ > 0 ? plan.slots : 0),
       pass_{.progress = arena.zeros<RowProgress>(max_outputs_),
             .histograms = {arena.zeros<Wide>(size_t{kDigits} * max_outputs_), kDigits, kDigits},
+            .peaks = allocate_rows<uint32_t>(arena, max_outputs_, divide_up(vocabulary_, kGroupTokens)),
             .groups = allocate_rows<Wide>(arena, max_outputs_, divide_up(vocabulary_, kGroupTokens)),
             .marks = allocate_rows<TokenMark>(arena, params_.size(), round_up(vocabulary_, kStrideMultiple)),
             .biases = allocate_rows<float>(arena, params_.size(), kMaxBiasedTokens)} {}
