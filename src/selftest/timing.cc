@@ -1,5 +1,6 @@
 #include "selftest/timing.h"
 
+#include <cctype>
 #include <chrono>
 
 #include "base/numbers.h"
@@ -52,7 +53,10 @@ double Rig::seconds_once(Backend& backend, const std::function<void()>& work) co
 Timings all_timings(const Rig& rig) {
   Timings timings;
   for (const auto add : {add_product_timings, add_row_timings, add_attention_timings}) add(rig, timings);
-  for (auto& timing : timings) timing.first.insert(0, "time_");
+  for (auto& [name, measure] : timings) {
+    for (char& letter : name) letter = static_cast<char>(std::tolower(letter));
+    name.insert(0, "time_");
+  }
   return timings;
 }
 

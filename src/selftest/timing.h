@@ -66,7 +66,7 @@ constexpr int kLargestTimedBatch = 64;
 
 // Gives the same object at each call, and makes it at the first.
 template <class T, class... Arguments>
-std::function<T&()> made_on_demand(Arguments... arguments) {
+std::function<T&()> made_on_demand(const Arguments&... arguments) {
   return [=, object = std::make_shared<std::optional<T>>()]() -> T& {
     return object->has_value() ? **object : object->emplace(arguments...);
   };

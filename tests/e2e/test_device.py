@@ -138,3 +138,22 @@ def test_selftest_reports_each_check():
 
     nothing = dunlin("selftest", "--only", "no_such_check")
     assert nothing.returncode == 1 and "matches nothing" in nothing.stderr
+
+
+def test_selftest_counts_the_work_that_it_times():
+    only = "time_linear_o_nvfp4_16_rows,time_index_scan_fp8_1x8k,time_sparse_decode_bfloat16_1x8k"
+    report = json.loads(dunlin("selftest", "--device", "cpu", "--threads", "2", "--only", only, "--json").stdout)
+    assert report["checks"] == [] and "limits" not in report
+    assert {one["name"]: (one["bytes"], one["flops"]) for one in report["timings"]} == {
+        "time_linear_o_nvfp4_16_rows": (6144 * 8192 * 9 / 16, 2 * 16 * 6144 * 8192),
+        "time_index_scan_fp8_1x8k": (63 * 128 * 128, 2 * 4 * 63 * 128 * 128),
+        "time_sparse_decode_bfloat16_1x8k": (2048 * 4 * 128 * 4 + 8192 * 6, 4 * 2048 * 8192),
+    }
+
+
+def test_selftest_times_a_gpu_without_the_matmul_library():
+    result = run("selftest", "--only", "time_add_norm_1_rows", "--json", env=EMULATED)
+    report = json.loads(result.stdout)
+    assert result.returncode == 0 and [one["name"] for one in report["timings"]] == ["time_add_norm_1_rows"]
+    assert report["limits"]["read_bytes_per_second"] > 0
+    assert report["limits"]["matmul_flops_per_second"] is None and "no cuBLASLt" in report["limits"]["matmul_source"]

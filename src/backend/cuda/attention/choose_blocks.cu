@@ -15,10 +15,9 @@ DUNLIN_KERNEL(kThreads, 8) choose_blocks_kernel(const Selection selection) {
   const RowPlace place = selection.step.places[row];
   wait_for_earlier_kernels();
 
-  const int top_blocks = selection.rule.top_blocks;
-  for (int entry = lane_index(); entry < top_blocks; entry += kWarpSize) {
+  for (int entry = lane_index(); entry < selection.rule.top_blocks; entry += kWarpSize) {
     const int block = entry_without_scores(selection, place, entry);
-    if (block != kOpenPlace) selection.blocks.row(selection.first_row)[query * top_blocks + entry] = block;
+    if (block != kOpenPlace) selection.list_of(query)[entry] = block;
   }
   const int contestants = selection.contestants(place.position);
   if (contestants > 0) choose_by_scores(selection, query, contestants, shared_memory<ChoiceMemory>()[warp]);

@@ -100,10 +100,11 @@ DUNLIN_DEVICE uint32_t reached_by_enough(const Chunk& chunk, int places) {
 }
 
 DUNLIN_DEVICE Chunk load_chunk(const uint32_t* scores, int count) {
+  const uint32_t* own = scores + lane_index();
   Chunk chunk;
   DUNLIN_UNROLL
   for (int i = 0; i < kScoresPerLane; ++i) {
-    chunk[i] = i * kWarpSize < count - lane_index() ? load_fresh(scores + lane_index() + i * kWarpSize) : 0;
+    chunk[i] = i * kWarpSize < count - lane_index() ? load_fresh(&own[i * kWarpSize]) : 0;
   }
   return chunk;
 }
@@ -139,8 +140,7 @@ DUNLIN_DEVICE void choose_by_scores(const Selection& selection, int query, int c
       if (!more || list.full()) to_beat = list.prune();
     }
   }
-  list.write_in_rising_order(selection.blocks.row(selection.first_row) + query * selection.rule.top_blocks +
-                             first_block);
+  list.write_in_rising_order(selection.list_of(query) + first_block);
 }
 
 }  // namespace dunlin::cuda

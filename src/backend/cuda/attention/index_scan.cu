@@ -64,9 +64,10 @@ class KeyRing {
     const uint8_t* keys = cache_.index_keys(from_page);
     Barrier& filled = memory_.filled[index % kStages];
     if (!has_bulk_copies()) {
+      const int own = 16 * thread_index();
       DUNLIN_UNROLL
       for (int first = 0; first < Keys::kBlockBytes; first += 16 * kThreads) {
-        copy_async(stage(index) + first + 16 * thread_index(), keys + first + 16 * thread_index());
+        copy_async(stage(index) + first + own, keys + first + own);
       }
       arrive_after_copies(filled);
     } else if (thread_index() == 0) {

@@ -71,8 +71,8 @@ DUNLIN_DEVICE Keys::Queries load_queries(const Selection& selection, const ScanT
                             query % selection.heads() * Keys::kDim + lane_index() % 4 * (kByFours ? 4 : 2);
     DUNLIN_UNROLL
     for (int pair = 0; pair < Keys::kDim / 8; ++pair) {
-      const float* place = channels + pair / 2 * 16 + pair % 2 * (kByFours ? 2 : 8);
-      const float2 values = *reinterpret_cast<const float2*>(place);
+      const int channel = pair / 2 * 16 + pair % 2 * (kByFours ? 2 : 8);
+      const float2 values = *reinterpret_cast<const float2*>(channels + channel);
       fragments[pair / 2][pair % 2 * 2 + half] =
           Keys::kFp8 ? f16_pair(values.x, values.y) : bf16_pair(values.x, values.y);
     }

@@ -28,6 +28,7 @@ struct Selection {
 
   constexpr int heads() const { return cache.shape.kv_heads; }
   constexpr int first_query(int row) const { return (row - first_row) * heads(); }
+  constexpr int* list_of(size_t query) const { return blocks.row(first_row) + query * rule.top_blocks; }
   constexpr bool is_short(const RowRun& run) const { return run.rows * heads() <= kShortRunQueries; }
 
   constexpr int open_places() const { return rule.top_blocks - rule.initial_blocks - rule.local_blocks; }

@@ -107,8 +107,8 @@ DUNLIN_DEVICE void store(const StoreArguments& arguments, int row, int page, int
   } else if (col < index_query) {
     const bool fp8 = cache.kv_format == CacheFormat::kFp8;
     uint8_t* block = col < value ? cache.keys(page, (col - key) / kDim) : cache.values(page, (col - value) / kDim);
-    store_in_cache(block + kv_offset(kDim, token, channel) * (fp8 ? 1 : 2), fp8, x,
-                   col < value ? arguments.inverse_key_scale : arguments.inverse_value_scale);
+    const int offset = kv_offset(kDim, token, channel) * (fp8 ? 1 : 2);
+    store_in_cache(block + offset, fp8, x, col < value ? arguments.inverse_key_scale : arguments.inverse_value_scale);
   } else {
     const int bytes = cache.index_format == CacheFormat::kFp8 ? 1 : 2;
     store_in_cache(cache.index_keys(page) + index_key_offset(kDim * bytes, token, channel * bytes), bytes == 1, x, 1);
@@ -201,7 +201,7 @@ std::vector<float> read_cached_head(Stream& stream, const LayerCache& cache, int
   const bool key = part == CachePart::kKey;
   const int dim = cache.shape.head_dim;
   const int bytes = static_cast<int>(bytes_per_value(index ? cache.index_format : cache.kv_format));
-  std::vector<uint8_t> block(kPageTokens * dim * bytes);
+  std::vector<uint8_t> block(size_t{kPageTokens} * dim * bytes);
   const uint8_t* kv = key ? cache.keys(page, head) : cache.values(page, head);
   stream.copy(block.data(), index ? cache.index_keys(page) : kv, block.size());
   stream.wait();
