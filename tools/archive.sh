@@ -25,6 +25,14 @@ ldd "$program" "$module" | sed -n 's/^\t\(.*\) => \(.*\) (0x.*/\1 \2/p' | sort -
       cp "$path" "$top/lib/$library"
       [[ ! -f ${path%/*}/../ssl/cacert.pem ]] || cp "${path%/*}/../ssl/cacert.pem" "$top/share"
       ;;
+    libtinfo.so.*)
+      cp "$path" "$top/lib/$library"
+      # It cannot read the system's descriptions of terminals, whose folders are named otherwise.
+      if [[ -d ${path%/*}/../share/terminfo/78 ]]; then
+        (cd "${path%/*}/../share" &&
+          cp -L --parents terminfo/*/{xterm,screen,tmux}{,-256color} terminfo/*/{linux,vt100} "$top/share")
+      fi
+      ;;
     *) cp "$path" "$top/lib/$library" ;;
   esac
 done

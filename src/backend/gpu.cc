@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/files.h"
 
 namespace dunlin {
 namespace {
@@ -75,7 +76,7 @@ std::optional<std::string> why_no_gpu(std::string_view visible) {
 }
 
 fs::path module_beside_program() {
-  fs::path path = fs::read_symlink("/proc/self/exe").replace_filename("libdunlin-cuda.so");
+  fs::path path = beside_program("libdunlin-cuda.so");
   if (!fs::exists(path)) {
     fail("this build has no CUDA module ({} is missing). ./run builds one for sm_80, 89, 90, 100, 103 and 120",
          path.string());

@@ -20,4 +20,9 @@ std::string read_text_file(const std::filesystem::path& path) {
   return text;
 }
 
+std::filesystem::path beside_program(const std::filesystem::path& name) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename(name);
+}
+
 }  // namespace dunlin

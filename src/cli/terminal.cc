@@ -10,6 +10,7 @@
 #include <iostream>
 
 #include "base/error.h"
+#include "base/files.h"
 
 namespace dunlin {
 
@@ -46,7 +47,7 @@ LineReader::LineReader() {
   std::setlocale(LC_CTYPE, "");
   if (std::string_view(nl_langinfo(CODESET)) != "UTF-8") std::setlocale(LC_CTYPE, "C.UTF-8");
   // The empty entry is where ncurses was installed, which a packaged program has left.
-  setenv("TERMINFO_DIRS", ":/etc/terminfo:/lib/terminfo:/usr/share/terminfo", 0);
+  setenv("TERMINFO_DIRS", (":" + beside_program("../share/terminfo").string()).c_str(), 0);
   editor_ = std::make_unique<Editor>();
 }
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/files.h"
 
 namespace dunlin {
 namespace {
@@ -19,7 +20,7 @@ std::string default_certificates() {
   const char* own = curl_version_info(CURLVERSION_NOW)->cainfo;
   std::error_code ignored;
   if (own == nullptr || fs::exists(own, ignored)) return "";
-  const fs::path packaged = fs::read_symlink("/proc/self/exe", ignored).replace_filename("../share/cacert.pem");
+  const fs::path packaged = beside_program("../share/cacert.pem");
   for (const char* path :
        {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", packaged.c_str()}) {
     if (fs::exists(path, ignored)) return path;
