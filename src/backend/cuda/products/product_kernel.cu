@@ -59,7 +59,7 @@ DUNLIN_DEVICE void multiply_with_mma(Ring& ring, const Share& share, int tokens,
   } while (--left > 0);
 }
 
-// Takes the narrowest instruction that holds the tokens. While one warpgroup decodes, the tensor cores serve the other.
+// Takes the narrowest instruction that holds the tokens. One panel is decoded while the other is multiplied.
 template <int kMost, int kTokens = token_multiple(ProductKernel::kWgmma)>
 DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int tokens, ItemSums<kMost>& sums) {
   if constexpr (kTokens < kMost) {
@@ -71,29 +71,38 @@ DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int token
     DUNLIN_UNROLL
     for (int i = 0; i < kTokens / 4; ++i) pin_registers(sums[i % 2][i / 2]);
   };
+  std::array<TileFragments, 2> weights;
+  const auto decode = [&](int panel) {
+    decode_tile(ring.weights(share.first_panel + panel), formats[panel], share.strip, share.lane, weights[panel]);
+    DUNLIN_UNROLL
+    for (Fragment& fragment : weights[panel]) pin_registers(fragment);
+  };
+  const auto multiply = [&](int panel) {
+    begin_wgmma();
+    DUNLIN_UNROLL
+    for (int step = 0; step < kTileSteps; ++step) {
+      wgmma<kTokens>(sums[panel].data(), weights[panel][step], swizzled_tile(ring.tokens()) + uint64_t{2} * step);
+    }
+    commit_wgmma();
+  };
   int left = shuffle(ring.header().col_tiles, 0);
   pin_sums();
+  if (!NOFENCE) fence_async_proxy();
+  decode(0);
+  // Nothing is in flight from one turn to the next: with several such loops, ptxas would run out of registers.
   DUNLIN_NO_UNROLL
   do {
+    multiply(0);
+    decode(1);
+    multiply(1);
+    const int used = ring.stage();
+    ring.advance();
     ring.wait_until_filled();
     if (!NOFENCE) fence_async_proxy();
-    const uint64_t inputs = swizzled_tile(ring.tokens());
-    std::array<TileFragments, 2> weights;
-    DUNLIN_UNROLL
-    for (int panel = 0; panel < 2; ++panel) {
-      decode_tile(ring.weights(share.first_panel + panel), formats[panel], share.strip, share.lane, weights[panel]);
-      DUNLIN_UNROLL
-      for (Fragment& fragment : weights[panel]) pin_registers(fragment);
-      begin_wgmma();
-      DUNLIN_UNROLL
-      for (int step = 0; step < kTileSteps; ++step) {
-        wgmma<kTokens>(sums[panel].data(), weights[panel][step], inputs + uint64_t{2} * step);
-      }
-      commit_wgmma();
-    }
+    wait_for_wgmma<1>();
+    decode(0);  // for nothing, if this is the closing stage
     wait_for_wgmma<0>();
-    ring.release(ring.stage());
-    ring.advance();
+    ring.release(used);
   } while (--left > 0);
   pin_sums();
 }
