@@ -12,6 +12,9 @@ DUNLIN_DEVICE int lane_index() { return thread_index() & (kWarpSize - 1); }
 // The shuffle tells the compiler that all lanes agree, so call it with the whole warp.
 DUNLIN_DEVICE int warp_index() { return shuffle(thread_index() / kWarpSize, 0); }
 
+// The same value, which the compiler can neither compute early nor compute again inside a loop. Takes the whole warp.
+DUNLIN_DEVICE int computed_here(int value) { return shuffle(value, lane_index()); }
+
 // Over each aligned group of `kLanes` lanes; all of them get the result.
 template <int kLanes = kWarpSize>
 DUNLIN_DEVICE float sum_over_lanes(float value) {

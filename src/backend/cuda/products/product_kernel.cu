@@ -24,34 +24,43 @@ struct Share {
   int lane;
 };
 
-DUNLIN_DEVICE std::array<WeightFormat, 2> formats_of(const ItemHeader& header, const Share& share) {
-  return {static_cast<WeightFormat>(header.formats[share.first_panel]),
-          static_cast<WeightFormat>(header.formats[share.first_panel + 1])};
+DUNLIN_DEVICE std::array<TileReader, 2> readers_of(const ItemHeader& header, const Share& share) {
+  const auto reader = [&](int panel) {
+    const int format = shuffle(int{header.formats[share.first_panel + panel]}, 0);
+    return TileReader(static_cast<WeightFormat>(format), share.strip, share.lane);
+  };
+  return {reader(0), reader(1)};
 }
 
-template <int kTokens>
-DUNLIN_DEVICE void multiply_with_mma(Ring& ring, const Share& share, int tokens, ItemSums<kTokens>& sums) {
-  const auto formats = formats_of(ring.header(), share);
+// Eight tokens over a tile's columns: two steps in each Fragment.
+DUNLIN_DEVICE std::array<Fragment, 2> load_tokens(const Ring& ring, int lane, int eight) {
+  const uint8_t* lines = ring.tokens() + eight * 8 * kTokenBytes;
+  return {load_matrices(lines + token_offset(lane % 8, lane / 8)),
+          load_matrices(lines + token_offset(lane % 8, 4 + lane / 8))};
+}
+
+template <int kMost>
+DUNLIN_DEVICE void multiply_with_mma(Ring& ring, const Share& share, int tokens, ItemSums<kMost>& sums) {
+  const auto readers = readers_of(ring.header(), share);
+  std::array<TileReader::Words, 2> weights{};
   int left = shuffle(ring.header().col_tiles, 0);
   DUNLIN_NO_UNROLL
   do {
     ring.wait_until_filled();
-    std::array<TileFragments, 2> weights;
+    readers[0].read(ring.weights(share.first_panel), weights[0]);
+    readers[1].read(ring.weights(share.first_panel + 1), weights[1]);
+    auto inputs = load_tokens(ring, share.lane, 0);
+    readers[0].decode(weights[0]);
+    readers[1].decode(weights[1]);
     DUNLIN_UNROLL
-    for (int panel = 0; panel < 2; ++panel) {
-      decode_tile(ring.weights(share.first_panel + panel), formats[panel], share.strip, share.lane, weights[panel]);
-    }
-    DUNLIN_UNROLL
-    for (int eight = 0; eight < kTokens / 8; ++eight) {
-      if (eight > 0 && 8 * eight % (kTokens / 2) == 0 && 8 * eight >= tokens) break;
+    for (int eight = 0; eight < kMost / 8; ++eight) {
+      if (16 * eight == kMost && 8 * eight >= tokens) break;
+      if (eight > 0) inputs = load_tokens(ring, share.lane, eight);
       DUNLIN_UNROLL
-      for (int step = 0; step < kTileSteps; step += 2) {
-        const uint8_t* line = ring.tokens() + token_offset(share.lane % 8, 2 * step + share.lane / 8);
-        const Fragment inputs = load_matrices(line + eight * 8 * kTokenBytes);
-        mma(sums[0][eight], weights[0][step], inputs[0], inputs[1]);
-        mma(sums[1][eight], weights[1][step], inputs[0], inputs[1]);
-        mma(sums[0][eight], weights[0][step + 1], inputs[2], inputs[3]);
-        mma(sums[1][eight], weights[1][step + 1], inputs[2], inputs[3]);
+      for (int i = 0; i < 2 * kTileSteps; ++i) {
+        const int step = i / 2;
+        const Fragment& both = inputs[step / 2];
+        mma(sums[i % 2][eight], weights[i % 2].chunks[step], both[step % 2 == 0 ? 0 : 2], both[step % 2 == 0 ? 1 : 3]);
       }
     }
     ring.release(ring.stage());
@@ -66,22 +75,24 @@ DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int token
     constexpr int kWider = kTokens + token_multiple(ProductKernel::kWgmma);
     if (tokens > kTokens) return multiply_with_wgmma<kMost, kWider>(ring, share, tokens, sums);
   }
-  const auto formats = formats_of(ring.header(), share);
+  const auto readers = readers_of(ring.header(), share);
   const auto pin_sums = [&] {
     DUNLIN_UNROLL
     for (int i = 0; i < kTokens / 4; ++i) pin_registers(sums[i % 2][i / 2]);
   };
-  std::array<TileFragments, 2> weights;
+  std::array<TileReader::Words, 2> weights{};
   const auto decode = [&](int panel) {
-    decode_tile(ring.weights(share.first_panel + panel), formats[panel], share.strip, share.lane, weights[panel]);
+    readers[panel].read(ring.weights(share.first_panel + panel), weights[panel]);
+    readers[panel].decode(weights[panel]);
     DUNLIN_UNROLL
-    for (Fragment& fragment : weights[panel]) pin_registers(fragment);
+    for (Fragment& fragment : weights[panel].chunks) pin_registers(fragment);
   };
   const auto multiply = [&](int panel) {
     begin_wgmma();
     DUNLIN_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
-      wgmma<kTokens>(sums[panel].data(), weights[panel][step], swizzled_tile(ring.tokens()) + uint64_t{2} * step);
+      wgmma<kTokens>(sums[panel].data(), weights[panel].chunks[step],
+                     swizzled_tile(ring.tokens()) + uint64_t{2} * step);
     }
     commit_wgmma();
   };
@@ -195,8 +206,7 @@ product_kernel(const ProductJob job) {
     if (reads_new_tiles) let_next_kernel_start();
     for (int left = divide_up(count_items(job) - block_index().x, grid_size().x); left > 0; --left) {
       ring.wait_until_filled();
-      // A shuffle cannot move out of the loop, and so neither can the addresses that all the widths derive from it.
-      const Share share{warp / kStrips * 2, warp % kStrips, shuffle(lane_index(), lane_index()) & (kWarpSize - 1)};
+      const Share share{warp / kStrips * 2, warp % kStrips, lane_index()};
       ItemSums<most_tokens(kKernel)> sums{};
       const int tokens = shuffle(ring.header().tokens, 0);
       if constexpr (kWgmma) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backend/cuda/hardware/arithmetic.cuh"
 #include "backend/cuda/hardware/mma.cuh"
 #include "backend/cuda/products/packed_matrix.h"
+#include "backend/cuda/warp.cuh"
 
 // The order inside a tile of weights, and how a lane turns its share into BF16 fragments, exactly.
 //
@@ -85,30 +85,54 @@ DUNLIN_DEVICE Fragment load_chunk(const uint8_t* tile, WeightFormat format, int 
   return {words.x, words.y, words.z, words.w};
 }
 
-DUNLIN_DEVICE void decode_tile(const uint8_t* tile, WeightFormat format, int strip, int lane, TileFragments& out) {
-  if (format == WeightFormat::kNvfp4) {
-    const Fragment words = load_chunk(tile, WeightFormat::kNvfp4, strip, 0, lane);
-    const uint2 scales = *reinterpret_cast<const uint2*>(tile + scale_offset(WeightFormat::kNvfp4, strip, lane));
+// Reading and decoding are apart, so that a lane can start all its reads before it needs the first.
+class TileReader {
+ public:
+  struct Words {
+    TileFragments chunks;
+    std::array<uint32_t, 2> scales;
+  };
+
+  DUNLIN_DEVICE TileReader(WeightFormat format, int strip, int lane)
+      : format_(format),
+        codes_(computed_here(code_offset(format, strip, 0, lane))),
+        scales_(computed_here(scale_offset(format, strip, lane))) {}
+
+  // Sets only the words that the format has.
+  DUNLIN_DEVICE void read(const uint8_t* tile, Words& words) const {
     DUNLIN_UNROLL
-    for (int step = 0; step < kTileSteps; ++step) {
-      out[step] = scaled(Nvfp4Word::unpack(words[step]),
-                         Nvfp4Word::scales(scales_of_block(step < 2 ? scales.x : scales.y, step % 2)));
+    for (int chunk = 0; chunk < kTileSteps; ++chunk) {
+      if (chunk < chunks_per_lane(format_)) words.chunks[chunk] = load_chunk(tile + codes_, format_, 0, chunk, 0);
     }
-  } else if (format == WeightFormat::kMxfp8) {
-    const uint32_t scales = *reinterpret_cast<const uint32_t*>(tile + scale_offset(WeightFormat::kMxfp8, strip, lane));
-    DUNLIN_UNROLL
-    for (int step = 0; step < kTileSteps; ++step) {
-      const Fragment words = load_chunk(tile, WeightFormat::kMxfp8, strip, step / 2, lane);
-      const uint32_t low = words[step % 2 == 0 ? 0 : 2];
-      const uint32_t high = words[step % 2 == 0 ? 1 : 3];
-      out[step] =
-          scaled({Mxfp8Word::first(low), Mxfp8Word::second(low), Mxfp8Word::first(high), Mxfp8Word::second(high)},
-                 Mxfp8Word::scales(scales_of_block(scales, step / 2)));
-    }
-  } else {
-    DUNLIN_UNROLL
-    for (int step = 0; step < kTileSteps; ++step) out[step] = load_chunk(tile, WeightFormat::kBf16, strip, step, lane);
+    const auto* scales = reinterpret_cast<const uint32_t*>(tile + scales_);
+    if (format_ != WeightFormat::kBf16) words.scales[0] = scales[0];
+    if (format_ == WeightFormat::kNvfp4) words.scales[1] = scales[1];
   }
-}
+
+  // Leaves the fragments in `words.chunks`. Later steps come first, as their codes lie in the earlier ones' place.
+  DUNLIN_DEVICE void decode(Words& words) const {
+    if (format_ == WeightFormat::kNvfp4) {
+      DUNLIN_UNROLL
+      for (int step = kTileSteps - 1; step >= 0; --step) {
+        words.chunks[step] = scaled(Nvfp4Word::unpack(words.chunks[0][step]),
+                                    Nvfp4Word::scales(scales_of_block(words.scales[step / 2], step % 2)));
+      }
+    } else if (format_ == WeightFormat::kMxfp8) {
+      DUNLIN_UNROLL
+      for (int step = kTileSteps - 1; step >= 0; --step) {
+        const uint32_t low = words.chunks[step / 2][step % 2 == 0 ? 0 : 2];
+        const uint32_t high = words.chunks[step / 2][step % 2 == 0 ? 1 : 3];
+        words.chunks[step] =
+            scaled({Mxfp8Word::first(low), Mxfp8Word::second(low), Mxfp8Word::first(high), Mxfp8Word::second(high)},
+                   Mxfp8Word::scales(scales_of_block(words.scales[0], step / 2)));
+      }
+    }
+  }
+
+ private:
+  WeightFormat format_;
+  int codes_;
+  int scales_;
+};
 
 }  // namespace dunlin::cuda
