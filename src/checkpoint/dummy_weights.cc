@@ -1,7 +1,6 @@
-#include <sys/mman.h>
-
 #include <cmath>
 #include <numeric>
+#include <thread>
 
 #include "base/numbers.h"
 #include "checkpoint/tensor_names.h"
@@ -26,19 +25,19 @@ struct Pattern {
   uint64_t random_mask = 0;
 };
 
+// Faulting in and filling a vocabulary's matrix takes one thread seconds, while all the other weights are long loaded.
 void fill(std::span<uint64_t> words, Pattern pattern, uint64_t seed) {
-  for (size_t i = 0; i < words.size(); ++i) words[i] = pattern.lowest + (random_bits(seed, i) & pattern.random_mask);
-}
-
-// The allocator reuses small blocks, but a large one is new memory, whose page faults cost more than filling it.
-std::shared_ptr<uint64_t[]> allocate_words(size_t count) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  std::shared_ptr<uint64_t[]> words = std::make_unique_for_overwrite<uint64_t[]>(count);
-  void* start = words.get();
-  size_t bytes = count * sizeof(uint64_t);
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr)
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return words;
+  constexpr size_t kLeastShare = size_t{1} << 24;
+  constexpr size_t kMostThreads = 16;
+  const size_t share = std::max(kLeastShare, divide_up(words.size(), kMostThreads));
+  const auto fill_share = [=](size_t first) {
+    const size_t end = std::min(first + share, words.size());
+    const auto [lowest, mask] = pattern;
+    for (size_t i = first; i < end; ++i) words[i] = lowest + (random_bits(seed, i) & mask);
+  };
+  std::vector<std::jthread> helpers;
+  for (size_t first = share; first < words.size(); first += share) helpers.emplace_back(fill_share, first);
+  fill_share(0);
 }
 
 LoadedMatrix random_matrix(MatrixView view, float rms, uint64_t seed) {
@@ -63,7 +62,7 @@ LoadedMatrix random_matrix(MatrixView view, float rms, uint64_t seed) {
   }
   const size_t code_words = divide_up(view.rows * code_bytes_per_row(view.format, view.cols), sizeof(uint64_t));
   const size_t scale_words = divide_up(view.rows * scale_bytes_per_row(view.format, view.cols), sizeof(uint64_t));
-  const std::shared_ptr<uint64_t[]> words = allocate_words(code_words + scale_words);
+  const std::shared_ptr<uint64_t[]> words = std::make_unique_for_overwrite<uint64_t[]>(code_words + scale_words);
   fill({words.get(), code_words}, codes, seed);
   fill({words.get() + code_words, scale_words}, scales, ~seed);
   view.codes = reinterpret_cast<const uint8_t*>(words.get());
