@@ -19,11 +19,18 @@ constexpr uint32_t kPoisonWord = emulator::kPoison * 0x10001;
 constexpr uint32_t kOnes = 0x3F803F80;  // in BF16
 
 TEST_F(Emulator, PoisonsFreshMemory) {
-  const auto pool = on_device<float>(size_t{5} << 28);
+  const auto pool = global<float>(size_t{5} << 28);
   EXPECT_TRUE(std::isnan(pool.front()) && std::isnan(pool[pool.size() / 3]) && std::isnan(pool.back()));
   std::vector<uint32_t> seen;
   run({{3}, 1, 64}, [&] { seen.push_back(std::exchange(shared_memory<uint32_t>()[15], 0)); });
   EXPECT_THAT(seen, ElementsAre(kPoisonWord, kPoisonWord, kPoisonWord));
+}
+
+TEST_F(Emulator, KeepsDeviceMemoryFromTheHost) {
+  const auto memory = allocate_on_device(sizeof(int));
+  volatile int* place = static_cast<int*>(memory.get());
+  run({{}, 1}, [place] { *place = 1; });
+  EXPECT_DEATH(*place = 2, "");
 }
 
 TEST_F(Emulator, RunsEachThreadOnceInAnOrderThatTheSeedPicks) {
@@ -83,7 +90,7 @@ TEST_F(Emulator, ShowsAMissingBarrier) {
 }
 
 TEST_F(Emulator, DeliversACopyOnlyAtItsWait) {
-  const auto source = on_device<uint4>(1);
+  const auto source = global<uint4>(1);
   source[0].x = 7;
   std::vector<uint32_t> seen;
   run({{}, 1, 48}, [&] {
@@ -110,7 +117,7 @@ TEST_F(Emulator, DeliversCopiesAtTheEndOfTheirPhase) {
     uint4 bulk[2], piece;
     Barrier full, empty;
   };
-  const auto source = on_device<uint4>(8);
+  const auto source = global<uint4>(8);
   for (uint32_t i = 0; i < source.size(); ++i) source[i].x = i;
   std::vector<uint32_t> seen;
   run({{}, 64, sizeof(Shared)}, [&] {
@@ -207,9 +214,9 @@ TEST_F(Emulator, ReportsAWarpThatIsNotTogether) {
 }
 
 TEST_F(Emulator, ReportsBadAddresses) {
-  const auto global = on_device<uint8_t>(40);
+  const auto bytes = global<uint8_t>(40);
   const auto copying = [&](int to, int from) {
-    return failure_of({{}, 1, 64}, [&] { copy_async(shared_memory<uint8_t>() + to, global.data() + from); });
+    return failure_of({{}, 1, 64}, [&] { copy_async(shared_memory<uint8_t>() + to, bytes.data() + from); });
   };
   EXPECT_EQ(copying(48, 16), "");
   EXPECT_THAT(copying(8, 0), HasSubstr("not aligned"));
@@ -236,7 +243,7 @@ TEST_F(Emulator, KeepsEachChipsLimits) {
   EXPECT_THAT(failure_of({{0}, 32}, [] {}), HasSubstr("a grid of"));
   EXPECT_THAT(failure_of({{1, 65536}, 32}, [] {}), HasSubstr("a grid of"));
   emulator::emulate({.memory_bytes = 1000});
-  on_device<uint8_t>(600);
+  const auto held = allocate_on_device(600);
   EXPECT_EQ(free_device_bytes(), 400);
   EXPECT_THAT(failure_of([] { allocate_on_device(401); }), HasSubstr("out of memory"));
 }
@@ -269,7 +276,7 @@ TEST_F(Emulator, StartsKernelsEarly) {
 }
 
 TEST_F(Emulator, ShowsAnArrivalThatComesBeforeItsResults) {
-  const auto arrivals = on_device<int>(1);
+  const auto arrivals = global<int>(1);
   arrivals[0] = 0;
   int results = 0;
   int seen_by_last = 0;
@@ -283,7 +290,7 @@ TEST_F(Emulator, ShowsAnArrivalThatComesBeforeItsResults) {
 }
 
 TEST_F(Emulator, RunsAStreamNoFurtherThanItsWait) {
-  const auto device = on_device<int>(3);
+  const auto device = global<int>(3);
   const auto pinned = std::static_pointer_cast<int>(allocate_pinned(sizeof(int)));
   Stream stream;
   Event first_copied;

@@ -16,9 +16,10 @@ class SmallKernels : public testing::Test {
  protected:
   SmallKernels() { emulator::emulate({}); }
 
+  // Pinned, so that the test can reach it too.
   template <class T>
-  std::span<T> on_device(size_t count) {
-    return {static_cast<T*>(memory_.emplace_back(allocate_on_device(count * sizeof(T))).get()), count};
+  std::span<T> global(size_t count) {
+    return {static_cast<T*>(memory_.emplace_back(allocate_pinned(count * sizeof(T))).get()), count};
   }
 
   template <class Body>

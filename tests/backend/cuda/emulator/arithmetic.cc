@@ -32,10 +32,17 @@ uint16_t bf16_product(uint16_t a, uint16_t b) {
 
 float flushed(float value) { return std::abs(value) < 0x1p-126F ? std::copysign(0.0F, value) : value; }
 
+// The chips' approximations are not rounded correctly, except at powers of two, so nothing may count on the last bit.
+float approximated(double exact) {
+  const uint32_t bits = bits_of(static_cast<float>(exact));
+  return float_of((bits & 0x7FFFFF) == 0 ? bits : bits ^ (bits >> 1 & 1));
+}
+
 }  // namespace
 
-float fast_exp2(float value) { return value < -126 ? 0 : std::exp2(value); }
-float fast_inverse(float value) { return flushed(1 / flushed(value)); }
+float inverse_sqrt(float value) { return approximated(1 / std::sqrt(double{value})); }
+float fast_exp2(float value) { return value < -126 ? 0 : approximated(std::exp2(value)); }
+float fast_inverse(float value) { return flushed(approximated(1.0 / flushed(value))); }
 
 uint32_t bf16_pair(float first, float second) { return pair_of(to_bf16(first), to_bf16(second)); }
 uint32_t f16_pair(float first, float second) { return pair_of(to_f16(first), to_f16(second)); }

@@ -57,6 +57,13 @@ struct Allocations {
   std::mutex mutex;
   std::map<uintptr_t, Allocation> by_end;
   uint64_t device_bytes = 0;
+  int accesses = 0;
+
+  void allow_access(bool allowed) {
+    for (const auto& [end, allocation] : by_end) {
+      if (allocation.extent.space == Space::kDevice) allocation.pages->allow_access(allowed);
+    }
+  }
 };
 
 Allocations& allocations() {
@@ -97,6 +104,20 @@ uint8_t* GuardedPages::place(size_t bytes, size_t alignment) {
   return start_ + offset;
 }
 
+void GuardedPages::allow_access(bool allowed) {
+  mprotect(start_, bytes_, allowed ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+DeviceAccess::DeviceAccess() {
+  const std::lock_guard lock(allocations().mutex);
+  if (allocations().accesses++ == 0) allocations().allow_access(true);
+}
+
+DeviceAccess::~DeviceAccess() {
+  const std::lock_guard lock(allocations().mutex);
+  if (--allocations().accesses == 0) allocations().allow_access(false);
+}
+
 void* allocate(Space space, size_t bytes) {
   if (bytes == 0) return nullptr;
   Allocations& all = allocations();
@@ -106,6 +127,7 @@ void* allocate(Space space, size_t bytes) {
   }
   auto pages = std::make_unique<GuardedPages>(bytes);
   uint8_t* place = pages->place(bytes, kAllocationAlignment);
+  if (space == Space::kDevice) pages->allow_access(all.accesses > 0);
   const auto start = reinterpret_cast<uintptr_t>(place);
   all.by_end[start + bytes] = {{space, start, start + bytes}, std::move(pages)};
   if (space == Space::kDevice) all.device_bytes += bytes;

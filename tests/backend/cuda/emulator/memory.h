@@ -20,6 +20,7 @@ class GuardedPages {
 
   // The aligned place nearest to the upper guard. ASan refuses the rest of the pages.
   uint8_t* place(size_t bytes, size_t alignment);
+  void allow_access(bool allowed);
 
  private:
   size_t bytes_;
@@ -32,6 +33,14 @@ enum class Space { kOrdinary, kPinned, kDevice };
 void* allocate(Space space, size_t bytes);
 void release(void* place);
 uint64_t device_bytes_in_use();
+
+// Device memory faults unless one of these exists, so that host code which touches it shows.
+struct DeviceAccess {
+  DeviceAccess();
+  ~DeviceAccess();
+  DeviceAccess(const DeviceAccess&) = delete;
+  DeviceAccess& operator=(const DeviceAccess&) = delete;
+};
 
 // The allocation around an address; empty if it is in ordinary memory.
 struct Extent {

@@ -71,6 +71,8 @@ struct Queue {
 
   // As on a GPU, a failure stops all later work, and is reported by every later wait.
   void run_until(uint64_t end) {
+    if (done >= end) return;
+    const emulator::DeviceAccess access;
     while (done < end) {
       std::vector<const Launch*> launches;
       while (done + launches.size() < end && std::holds_alternative<Launch>(*waiting[launches.size()])) {
@@ -195,6 +197,7 @@ void Stream::copy(void* to, const void* from, size_t bytes) {
   const std::lock_guard lock(device().mutex);
   if (from_ordinary) state_->staged_bytes += bytes;
   if (to_ordinary || state_->staged_bytes > kMaxStagedBytes) {
+    const emulator::DeviceAccess access;
     wait();
     std::memcpy(to, from, bytes);
   } else if (from_ordinary) {

@@ -32,14 +32,11 @@ void require_proxy_fence(Block& block, uint32_t offset, const Piece& piece, Site
   seen = {piece, block.proxy_fences};
 }
 
-enum class Moment { kIssue, kWait };
-
-// Two pieces for each line; or, transposed, sixteen for each eight lines.
-std::vector<Piece> read_tile(uint64_t bits, bool transposed, int first_line, int lines, Moment moment, Site site) {
-  Block& block = Block::current();
+// There are two pieces for each line; or, transposed, sixteen for each eight lines.
+template <class Visit>
+void visit_tile(uint64_t bits, bool transposed, int first_line, std::vector<Piece>& pieces, Site site, Visit visit) {
   const Descriptor tile(bits, site);
-  std::vector<Piece> pieces(size_t{2} * lines);
-  for (int i = 0; i < 2 * lines; ++i) {
+  for (int i = 0; i < std::ssize(pieces); ++i) {
     uint32_t address = tile.start;
     if (transposed) {
       const int k = i % 16;
@@ -50,28 +47,17 @@ std::vector<Piece> read_tile(uint64_t bits, bool transposed, int first_line, int
       address += line / 8 * tile.stride + line % 8 * 128 + i % 2 * 16;
     }
     address ^= (address >> 7 & 7) << 4;
-    const uint8_t* place = running.shared + (static_cast<ptrdiff_t>(address) - kSharedBase);
-    const uint32_t offset = block.shared_offset(place, sizeof(Piece), sizeof(Piece), site);
-    std::memcpy(&pieces[i], place, sizeof(Piece));
-    if (moment == Moment::kIssue) require_proxy_fence(block, offset, pieces[i], site);
+    visit(pieces[i], running.shared + (static_cast<ptrdiff_t>(address) - kSharedBase));
   }
-  return pieces;
 }
 
-std::vector<Piece> read_a(const Wgmma& product, Moment moment) {
-  if (product.form.a_tile == 0) return {};
-  return read_tile(product.form.a_tile, false, running.thread / kWarpSize % 4 * kWarpRows, kWarpRows, moment,
-                   product.site);
-}
-
-std::vector<Piece> read_b(const Wgmma& product, Moment moment) {
-  return read_tile(product.form.b_tile, product.form.transposed_b, 0, product.form.width, moment, product.site);
-}
-
-void poison_changes(std::vector<Piece>& before, const std::vector<Piece>& now) {
-  for (size_t i = 0; i < before.size(); ++i) {
-    if (std::memcmp(&before[i], &now[i], sizeof(Piece)) != 0) before[i].fill(kPoison);
-  }
+// Calls visit(kept piece, its place in shared memory).
+template <class Visit>
+void visit_tiles(Wgmma& product, Visit visit) {
+  const WgmmaForm& form = product.form;
+  const int first_row = running.thread / kWarpSize % 4 * kWarpRows;
+  if (form.a_tile != 0) visit_tile(form.a_tile, false, first_row, product.a_tile, product.site, visit);
+  visit_tile(form.b_tile, form.transposed_b, 0, product.b_tile, product.site, visit);
 }
 
 void transpose_groups(std::vector<Piece>& pieces) {
@@ -86,8 +72,9 @@ void transpose_groups(std::vector<Piece>& pieces) {
 
 void execute(Wgmma& product) {
   const WgmmaForm& form = product.form;
-  poison_changes(product.a_tile, read_a(product, Moment::kWait));
-  poison_changes(product.b_tile, read_b(product, Moment::kWait));
+  visit_tiles(product, [](Piece& kept, const uint8_t* place) {
+    if (std::memcmp(&kept, place, sizeof(Piece)) != 0) kept.fill(kPoison);
+  });
   if (form.transposed_b) transpose_groups(product.b_tile);
   const bool swaps = form.a_tile == 0 && makes(Mistake::kSwapFragmentWords, product.site);
   LeftTile a;
@@ -128,8 +115,13 @@ void issue(void* const* operands) {
     if (given.form != product.form) block.fault(warp.site, "the lanes give wgmma different descriptors or flags");
     product.lanes[lane] = given.registers;
   }
-  product.a_tile = read_a(product, Moment::kIssue);
-  product.b_tile = read_b(product, Moment::kIssue);
+  product.b_tile.resize(size_t{2} * product.form.width);
+  if (product.form.a_tile != 0) product.a_tile.resize(size_t{2} * kWarpRows);
+  visit_tiles(product, [&](Piece& kept, const uint8_t* place) {
+    const uint32_t offset = block.shared_offset(place, sizeof(Piece), sizeof(Piece), warp.site);
+    std::memcpy(&kept, place, sizeof(Piece));
+    require_proxy_fence(block, offset, kept, warp.site);
+  });
 }
 
 }  // namespace
@@ -159,7 +151,9 @@ void set_registers(int count, Site site) {
   block.warp().registers = count;
   int total = 0;
   for (const Warp& warp : block.warps()) total += warp.registers * kWarpSize;
-  if (total > kRegistersPerMultiprocessor) block.fault(site, "the block's warps claim {} registers", total);
+  // Only what the block was given at its start can change hands.
+  const int given = kRegistersPerMultiprocessor / block_threads() / 8 * 8 * block_threads();
+  if (total > given) block.fault(site, "the block's warps claim {} of at most {} registers", total, given);
 }
 
 }  // namespace emulator

@@ -23,7 +23,7 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 
 inline float rounded_product(float a, float b) { return a * b; }
-inline float inverse_sqrt(float value) { return 1 / std::sqrt(value); }
+float inverse_sqrt(float value);
 float fast_exp2(float value);
 float fast_inverse(float value);
 
