@@ -19,14 +19,15 @@ struct SelectionCase {
 };
 
 // A sequence is made of a few pages with small keys, over and over, which tie exactly. Among them stand pages with
-// larger keys, once each and anywhere.
+// larger keys, anywhere: once each, or a few times in a very long sequence.
 constexpr int kWeakPages = 2;
 constexpr int kMostStrongPages = 18;
 
 std::vector<int> random_pages(Random& random, int count, int strong_pages) {
+  const int strong_places = std::max(strong_pages, count / 50);
   std::vector<int> pages(count);
   for (int i = 0; i < count; ++i) {
-    pages[i] = i < strong_pages ? kWeakPages + i : random.between(0, kWeakPages - 1);
+    pages[i] = i < strong_places ? kWeakPages + i % strong_pages : random.between(0, kWeakPages - 1);
     std::swap(pages[i], pages[random.between(0, i)]);
   }
   return pages;
@@ -115,7 +116,7 @@ Checks selection_checks() {
   add("decode_at_400000", {2, 64, kBf16, {16, 0, 1}, {{400000, 1}}});
   add("64_blocks", {1, 64, kBf16, {64, 2, 3}, {{140000, 2}, {8192, 1}}});
   // More rows than a GPU has scores for at once.
-  add("prefill_in_turns", {1, 64, kBf16, {2, 0, 1}, {{1024, 570}, {1000, 12}, {800, 100}}});
+  add("prefill_in_turns", {1, 64, kBf16, {2, 0, 1}, {{1024, 560}, {260, 24}, {800, 100}}});
   add("decode_in_turns", {1, 64, kBf16, {2, 0, 1}, decode_batch(580, 70)});
   return checks;
 }
