@@ -2,6 +2,7 @@
 // in turn, so the cost does not depend on how far neighbouring rows agree. A second kernel merges each query's results.
 #include "backend/cuda/attention/attend_launches.h"
 #include "backend/cuda/attention/kv_tile.cuh"
+#include "backend/cuda/attention/merge_parts.cuh"
 #include "backend/cuda/hardware/streaming.cuh"
 
 namespace dunlin::cuda {
@@ -28,13 +29,17 @@ DUNLIN_DEVICE uint4* fragments_of(uint16_t* units, size_t index) {
   return reinterpret_cast<uint4*>(units + index * kUnitHeads * Kv::kDim);
 }
 
-// The two heads of a lane are neighbours.
-DUNLIN_DEVICE float2* log_sums_of(const GatherScratch& scratch, size_t result) {
-  return reinterpret_cast<float2*>(scratch.log_sums + result * kUnitHeads) + fragment_row(0);
+struct alignas(16) LaneTotals {
+  PartTotals halves[2];
+};
+
+DUNLIN_DEVICE LaneTotals& totals_of(const GatherScratch& scratch, size_t result) {
+  return reinterpret_cast<LaneTotals*>(scratch.totals + result * kUnitHeads)[fragment_row(0)];
 }
 
+// With mma() and a single panel the compiler overlaps more than 128 registers can hold.
 template <class Kv, bool kWgmma>
-DUNLIN_KERNEL(kThreads, 2)
+DUNLIN_KERNEL(kThreads, kWgmma || Kv::kDim > 64 ? 2 : 1)
 attend_block(const BlockArguments arguments) {
   if (kWgmma && !has_wgmma()) return;
   constexpr int kSteps = Kv::kDim / 16;
@@ -90,20 +95,15 @@ attend_block(const BlockArguments arguments) {
     const bool writes = turn < own_turns;
     const int result = shuffle(reader.query, turn) * call.top_blocks + place / kPageTokens;
     uint4* out = fragments_of<Kv>(scratch.results, result) + lane_index();
-    const PartTotals totals[2] = {softmax.totals(0), softmax.totals(1)};
-    if (writes && fragment_column() == 0) {
-      *log_sums_of(scratch, result) = {totals[0].max + log2f(totals[0].sum), totals[1].max + log2f(totals[1].sum)};
-    }
-    const float scales[2] = {fast_inverse(totals[0].sum), fast_inverse(totals[1].sum)};
+    const LaneTotals totals{{softmax.totals(0), softmax.totals(1)}};
+    if (writes && fragment_column() == 0) totals_of(scratch, result) = totals;
     constexpr int kChannelsAtOnce = kWgmma ? Kv::kDim : 64;  // mma() needs registers for the values too
     DUNLIN_NO_UNROLL
     for (int panel = 0; panel < Kv::kDim / kChannelsAtOnce; ++panel) {
       Sums sums[kChannelsAtOnce / 8];
       add_tile<Kv, kWgmma, false>(sums, weights, shared.values, panel);
       if (!writes) continue;
-      const auto word = [&](int tile, int half) {
-        return Kv::pair(sums[tile][2 * half] * scales[half], sums[tile][2 * half + 1] * scales[half]);
-      };
+      const auto word = [&](int tile, int half) { return Kv::pair(sums[tile][2 * half], sums[tile][2 * half + 1]); };
       DUNLIN_UNROLL
       for (int tile = 0; tile < kChannelsAtOnce / 8; tile += 2, out += kWarpSize) {
         const uint4 words{word(tile, 0), word(tile, 1), word(tile + 1, 0), word(tile + 1, 1)};
@@ -123,10 +123,9 @@ struct MergeArguments {
 };
 
 // A block takes a query, and each of its warps 16 channels.
-template <class Kv>
-DUNLIN_KERNEL(2 * Kv::kDim, 256 / Kv::kDim)
+template <class Kv, int kTogether, int kB>
+DUNLIN_KERNEL(2 * Kv::kDim, kB * 128 / Kv::kDim)
 merge_results(const MergeArguments arguments) {
-  constexpr int kTogether = 8;
   let_next_kernel_start();
   const AttendCall& call = arguments.call;
   const int row = block_index().x;
@@ -135,54 +134,42 @@ merge_results(const MergeArguments arguments) {
   const int first_result = (row * call.groups.units + unit) * call.top_blocks;
   wait_for_earlier_kernels();
 
-  float max[2] = {-FLT_MAX, -FLT_MAX};
-  float total[2] = {};
-  float2 sums[4] = {};
+  MergedChannels merged[2];
   DUNLIN_NO_UNROLL
   for (int first = 0; first < call.top_blocks; first += kTogether) {
     uint4 words[kTogether];
-    float2 log_sums[kTogether];
+    LaneTotals lane_totals[kTogether];
     DUNLIN_UNROLL
     for (int i = 0; i < kTogether; ++i) {
       const int result = first_result + first + i;
       const bool present = first + i < call.top_blocks;
       words[i] =
           present ? load_streaming(fragments_of<Kv>(arguments.scratch.results, result) + thread_index()) : uint4{};
-      log_sums[i] = present ? *log_sums_of(arguments.scratch, result) : float2{-INFINITY, -INFINITY};
+      lane_totals[i] = present ? totals_of(arguments.scratch, result) : LaneTotals{{no_totals(), no_totals()}};
     }
     DUNLIN_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const auto log_sum = [&](int i) { return half == 0 ? log_sums[i].x : log_sums[i].y; };
-      float raised = max[half];
-      DUNLIN_UNROLL
-      for (int i = 0; i < kTogether; ++i) raised = fmaxf(raised, log_sum(i));
-      const float shrink = fast_exp2(max[half] - raised);
-      max[half] = raised;
-      total[half] *= shrink;
-      DUNLIN_UNROLL
-      for (int word = half; word < 4; word += 2) sums[word] = {sums[word].x * shrink, sums[word].y * shrink};
+      PartTotals totals[kTogether];
+      float4 values[kTogether];
       DUNLIN_UNROLL
       for (int i = 0; i < kTogether; ++i) {
-        const float weight = fast_exp2(log_sum(i) - raised);
-        const Fragment pairs{words[i].x, words[i].y, words[i].z, words[i].w};
-        total[half] += weight;
-        DUNLIN_UNROLL
-        for (int word = half; word < 4; word += 2) {
-          const float2 values = Kv::floats(pairs[word]);
-          sums[word] = {sums[word].x + weight * values.x, sums[word].y + weight * values.y};
-        }
+        const float2 early = Kv::floats(half == 0 ? words[i].x : words[i].y);
+        const float2 late = Kv::floats(half == 0 ? words[i].z : words[i].w);
+        totals[i] = lane_totals[i].halves[half];
+        values[i] = {early.x, early.y, late.x, late.y};
       }
+      merged[half].add(totals, values);
     }
   }
   DUNLIN_UNROLL
-  for (int word = 0; word < 4; ++word) {
-    const int head = fragment_row(word % 2);
-    if (head >= call.groups.heads(unit)) continue;
-    const float scale = call.cache.value_scale * fast_inverse(total[word % 2]);
-    const int channel = thread_index() / kWarpSize * 16 + word / 2 * 8 + fragment_column();
-    uint16_t* out = call.out.row(span.first_row + row - span.first_job);
-    *reinterpret_cast<uint32_t*>(&out[(call.groups.first_head(unit) + head) * Kv::kDim + channel]) =
-        bf16_pair(sums[word].x * scale, sums[word].y * scale);
+  for (int half = 0; half < 2; ++half) {
+    if (fragment_row(half) >= call.groups.heads(unit)) continue;
+    const int column = (call.groups.first_head(unit) + fragment_row(half)) * Kv::kDim +
+                       thread_index() / kWarpSize * 16 + fragment_column();
+    auto* out = reinterpret_cast<uint32_t*>(call.out.row(span.first_row + row - span.first_job) + column);
+    const uint2 pairs = merged[half].pairs(call);
+    out[0] = pairs.x;
+    out[4] = pairs.y;
   }
 }
 
@@ -199,7 +186,8 @@ void attend_by_block(Stream& stream, const AttendCall& call, int jobs, const Gat
 void merge_block_results(Stream& stream, const AttendCall& call, const Spans& spans, const GatherScratch& scratch) {
   const MergeArguments arguments{call, spans, scratch};
   with_kv_type(call.cache, [&]<class Kv>(Kv) {
-    launch(stream, merge_results<Kv>, {{spans.jobs, call.groups.units}, 2 * Kv::kDim}, arguments);
+    launch(stream, knob("MERGE", 0) ? merge_results<Kv, 4, 4> : merge_results<Kv, 8, 2>,
+           {{spans.jobs, call.groups.units}, 2 * Kv::kDim}, arguments);
   });
 }
 

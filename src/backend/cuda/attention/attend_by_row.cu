@@ -12,12 +12,14 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kSliceTokens = 16;
 constexpr int kRoundTokens = kWarps * kSliceTokens;
 constexpr int kBlockRounds = kPageTokens / kRoundTokens;
+constexpr int kNearPages = 2048;
 
 struct RowArguments {
   AttendCall call;
-  Parts parts;
-  int pieces;
-  int piece_rounds, prefetched;
+  PartMerge merge;
+  int pieces;       // for the device to deal among the rows
+  int even_pieces;  // or, if not 0, of each row
+  int piece_rounds, prefetched, near;
 };
 
 struct RowJob {
@@ -34,9 +36,11 @@ template <bool kMerging>
 DUNLIN_DEVICE RowJob find_job(const RowArguments& arguments, int index) {
   const AttendCall& call = arguments.call;
   const StepView& step = call.step;
-  if (arguments.pieces == 0 && step.run_count == step.rows) {
-    const RowPlace place = step.places[index];
-    return {index, place, 0, place.slot == kNoSlot ? 0 : 1};
+  if (const int pieces = arguments.even_pieces; pieces > 0) {
+    if (kMerging) return {index, {}, 0, pieces, index * pieces};
+    const int row = index / pieces;
+    const RowPlace place = step.places[row];
+    return {row, place, index % pieces, place.slot == kNoSlot ? 0 : pieces, row * pieces};
   }
   const auto run_at = [&](int first) {
     const RowRun run = first + lane_index() < step.run_count ? step.runs[first + lane_index()] : RowRun{};
@@ -46,6 +50,7 @@ DUNLIN_DEVICE RowJob find_job(const RowArguments& arguments, int index) {
     return divide_up(call.visible_tokens(run.first_position), int{kRoundTokens});
   };
   int all_rounds = 0;
+  DUNLIN_NO_UNROLL
   for (int first = 0; first < step.run_count; first += kWarpSize) {
     const RowRun run = run_at(first);
     all_rounds += run.rows * rounds_of(run);
@@ -97,6 +102,7 @@ struct RowShared {
 
   OfWarp warps[kWarps];
   uint32_t queries[kUnitHeads][Kv::kDim / 2 + 4];
+  int pages[kNearPages];
 };
 
 // Tokens that are not present become zeros, whatever the page holds.
@@ -208,12 +214,22 @@ attend_row(const RowArguments arguments) {
   const int first_rank = first_round / kBlockRounds;
   const int end_rank = divide_up(end_round, int{kBlockRounds});
 
+  // A split row has little work, so each trip to memory counts: its page table comes before its choice of blocks.
+  const int* pages = call.step.pages(job.place.slot);
+  if (const int own = job.place.position / kPageTokens;
+      arguments.near && selects && job.pieces > 1 && own < kNearPages) {
+    DUNLIN_UNROLL
+    for (int first = 0; first < kNearPages; first += kThreads) {
+      if (first + thread_index() <= own) shared.pages[first + thread_index()] = pages[first + thread_index()];
+    }
+    pages = shared.pages;
+    sync_block();
+  }
   // Each lane holds the page of one of the next 32 visible blocks.
   int page = 0;
   const auto find_pages = [&](int rank) {
     rank += lane_index();
-    if (rank >= end_rank) return;
-    page = call.step.pages(job.place.slot)[selects ? call.chosen_blocks(job.row, kv_head)[rank] : rank];
+    if (rank < end_rank) page = pages[selects ? call.chosen_blocks(job.row, kv_head)[rank] : rank];
   };
   if (!selects) {
     find_pages(first_rank);
@@ -221,19 +237,20 @@ attend_row(const RowArguments arguments) {
       prefetch_to_l2(call.cache.keys(page, kv_head), 2 * Kv::kBlockBytes);
     }
   }
-  wait_for_earlier_kernels();
 
-  // A thread's share of the unit, when loading queries and when writing results.
-  constexpr int kHeadThreads = Kv::kDim / 4;
-  constexpr int kHeadsAtOnce = kThreads / kHeadThreads;
+  // When it loads queries and writes results, a thread has quads of one head's channels.
+  constexpr int kHeadThreads = kThreads / kUnitHeads;
+  constexpr int kQuadStride = 4 * kHeadThreads;
+  constexpr int kQuads = Kv::kDim / kQuadStride;
   const int own_head = thread_index() / kHeadThreads;
   const int channel = thread_index() % kHeadThreads * 4;
-  float4 own_queries[kUnitHeads / kHeadsAtOnce];
+  const int head = first_head + std::min(own_head, heads - 1);
+  const int column = head * Kv::kDim + channel;
+  const float* const query = call.heads.row(job.row) + column;
+  wait_for_earlier_kernels();
+  float4 quads[kQuads];
   DUNLIN_UNROLL
-  for (int i = 0; i < kUnitHeads / kHeadsAtOnce; ++i) {
-    const int head = first_head + std::min(own_head + i * kHeadsAtOnce, heads - 1);
-    own_queries[i] = *reinterpret_cast<const float4*>(call.heads.row(job.row) + (head * Kv::kDim + channel));
-  }
+  for (int i = 0; i < kQuads; ++i) quads[i] = *reinterpret_cast<const float4*>(&query[i * kQuadStride]);
   if (selects) find_pages(first_rank);
 
   const auto tokens_from = [&](int round) { return tokens - round * kRoundTokens - warp * kSliceTokens; };
@@ -257,9 +274,8 @@ attend_row(const RowArguments arguments) {
   for (int i = 0; i < Shared::kStages; ++i) copy_round(first_round + i);
 
   DUNLIN_UNROLL
-  for (int i = 0; i < kUnitHeads / kHeadsAtOnce; ++i) {
-    store_query_channels<Kv>(shared.queries[own_head + i * kHeadsAtOnce], channel, own_queries[i]);
-  }
+  for (int i = 0; i < kQuads; ++i)
+    store_query_channels<Kv>(shared.queries[own_head], channel + i * kQuadStride, quads[i]);
   sync_block();
   Fragment queries[Kv::kDim / 16];
   DUNLIN_UNROLL
@@ -286,50 +302,58 @@ attend_row(const RowArguments arguments) {
   store_result<Kv>(shared.warps[warp].result, sums, softmax);
   sync_block();
 
+  MergedChannels merged[kQuads];
   DUNLIN_UNROLL
-  for (int i = 0; i < kUnitHeads / kHeadsAtOnce; ++i) {
-    const int head = own_head + i * kHeadsAtOnce;
+  for (int i = 0; i < kQuads; ++i) {
     PartTotals totals[kWarps];
     float4 values[kWarps];
     DUNLIN_UNROLL
     for (int from = 0; from < kWarps; ++from) {
-      totals[from] = shared.warps[from].result.totals[head];
-      values[from] = *reinterpret_cast<const float4*>(&shared.warps[from].result.sums[head][channel]);
+      const auto& result = shared.warps[from].result;
+      totals[from] = result.totals[own_head];
+      values[from] = *reinterpret_cast<const float4*>(&result.sums[own_head][channel + i * kQuadStride]);
     }
-    MergedChannels merged;
-    merged.add(totals, values);
-    if (head >= heads) continue;
-    if (job.pieces == 1) {
-      merged.write(call, job.row, (first_head + head) * Kv::kDim + channel);
-    } else {
-      const int part = (job.first_part + job.piece) * call.cache.shape.query_heads + first_head + head;
-      *reinterpret_cast<float4*>(arguments.parts.values + (part * Kv::kDim + channel)) = merged.sums;
-      if (channel == 0) arguments.parts.totals[part] = merged.totals;
-    }
+    merged[i].add(totals, values);
   }
+  if (own_head >= heads) return;
+  if (job.pieces == 1) {
+    DUNLIN_UNROLL
+    for (int i = 0; i < kQuads; ++i) merged[i].write(call, job.row, column + i * kQuadStride);
+    return;
+  }
+  const Parts& parts = arguments.merge.parts;
+  const int part = (job.first_part + job.piece) * call.cache.shape.query_heads + head;
+  float* const out = parts.values + (part * Kv::kDim + channel);
+  DUNLIN_UNROLL
+  for (int i = 0; i < kQuads; ++i) *reinterpret_cast<float4*>(&out[i * kQuadStride]) = merged[i].sums;
+  if (channel == 0) parts.totals[part] = merged[0].totals;
 }
 
-DUNLIN_KERNEL(kMergeThreads, 4) merge_row_parts(const RowArguments arguments) {
+DUNLIN_KERNEL(PartMerge::kThreads, 6) merge_row_parts(const RowArguments arguments) {
   let_next_kernel_start();
   const RowJob job = find_job<true>(arguments, block_index().x);
-  merge_parts(arguments.call, arguments.parts, job.row, job.first_part, job.pieces);
+  arguments.merge.run(arguments.call, job.row, job.first_part, job.pieces);
 }
 
 }  // namespace
 
 void attend_by_row(Stream& stream, const AttendCall& call, int rows, int pieces, Parts parts) {
-  const int piece_rounds = knob("ROUNDS", 2);
-  const bool sparse = call.top_blocks > 0;
-  if (sparse) pieces = std::min(pieces, rows * divide_up(call.top_blocks * kBlockRounds, piece_rounds));
-  // Sparse rows are never much longer than the rest, so when there are many the merge can be saved.
-  if (pieces < 2 * (sparse ? rows : 1)) pieces = 0;
-  const RowArguments arguments{call, parts, pieces, piece_rounds, knob("PREFETCH", 2)};
+  const int piece_rounds = knob("ROUNDS", 1);
+  // Sparse rows are never very long, so they can be split alike, or not at all, which saves the merge.
+  const bool even = call.step.run_count == call.step.rows && (call.top_blocks > 0 || pieces < 2);
+  const int even_pieces =
+      even ? std::max(std::min(pieces / rows, call.top_blocks * kBlockRounds / piece_rounds), 1) : 0;
+  const RowArguments arguments{call,           {parts, even ? even_pieces : pieces / rows},
+                               pieces,         even_pieces,
+                               piece_rounds,   knob("PREFETCH", 2),
+                               knob("NEAR", 1)};
   // A row whose share is less than one piece has a job too.
-  const int jobs = pieces == 0 ? rows : pieces + rows - 1;
+  const int jobs = even ? rows * even_pieces : std::max(pieces, 1) + rows - 1;
+  const int split_rows = even ? (even_pieces > 1 ? rows : 0) : std::min(rows, pieces / 2);
   with_kv_type(call.cache, [&]<class Kv>(Kv) {
     launch(stream, attend_row<Kv>, {{jobs * call.groups.units}, kThreads, sizeof(RowShared<Kv>)}, arguments);
   });
-  if (pieces > 0) launch(stream, merge_row_parts, merge_shape(call, std::min(rows, pieces / 2)), arguments);
+  if (split_rows > 0) launch(stream, merge_row_parts, arguments.merge.shape(call, split_rows), arguments);
 }
 
 }  // namespace dunlin::cuda

@@ -56,12 +56,17 @@ attend_tile(const DenseArguments arguments) {
   job.write(sums, softmax, arguments.parts);
 }
 
-DUNLIN_KERNEL(kMergeThreads, 4) merge_tile_parts(const DenseArguments arguments) {
+struct MergeArguments {
+  AttendCall call;
+  Spans spans;
+  PartMerge merge;
+};
+
+DUNLIN_KERNEL(PartMerge::kThreads, 6) merge_tile_parts(const MergeArguments arguments) {
   let_next_kernel_start();
   const Span span = arguments.spans.with_job(block_index().x);
   const int row = block_index().x - span.first_job;
-  merge_parts(arguments.call, arguments.parts, span.first_row + row, span.first_scratch + row * span.pieces,
-              span.pieces);
+  arguments.merge.run(arguments.call, span.first_row + row, span.first_scratch + row * span.pieces, span.pieces);
 }
 
 }  // namespace
@@ -74,7 +79,8 @@ void attend_densely(Stream& stream, const AttendCall& call, const Spans& spans, 
 }
 
 void merge_dense_parts(Stream& stream, const AttendCall& call, const Spans& spans, Parts parts) {
-  launch(stream, merge_tile_parts, merge_shape(call, spans.jobs), DenseArguments{call, spans, parts});
+  const PartMerge merge(parts, spans.list[0].pieces);
+  launch(stream, merge_tile_parts, merge.shape(call, spans.jobs), MergeArguments{call, spans, merge});
 }
 
 }  // namespace dunlin::cuda

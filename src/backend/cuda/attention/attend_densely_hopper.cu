@@ -125,8 +125,11 @@ DUNLIN_DEVICE void multiply(HopperShared<Kv>& shared, const HopperJob<Kv>& job, 
       wgmma<kPageTokens, Kv::kHalf>(scores, queries + Tile<Kv, kGroupPairs>::descriptor_step(step),
                                     keys + Tile<Kv>::descriptor_step(step), step > 0);
     }
-    finish_wgmma(scores);
-    if (pass_on) arrive_threads(5 + next, 2 * kWarpgroupSize);
+    commit_wgmma();
+    if (kVariant == 2 && pass_on) arrive_threads(5 + next, 2 * kWarpgroupSize);
+    wait_for_wgmma<0>();
+    pin_all(scores);
+    if (kVariant == 1 && pass_on) arrive_threads(5 + next, 2 * kWarpgroupSize);
     release(turn);
 
     job.mask(scores, block);
@@ -169,7 +172,10 @@ attend_tile_on_hopper(const DenseArguments arguments) {
 void attend_densely_on_hopper(Stream& stream, const AttendCall& call, const Spans& spans, Parts parts) {
   const DenseArguments arguments{call, spans, parts};
   with_kv_type(call.cache, [&]<class Kv>(Kv) {
-    launch(stream, knob("ORDER", 0) ? attend_tile_on_hopper<Kv, 1> : attend_tile_on_hopper<Kv, 0>,
+    launch(stream,
+           knob("ORDER", 2) == 2 ? attend_tile_on_hopper<Kv, 2>
+           : knob("ORDER", 2)    ? attend_tile_on_hopper<Kv, 1>
+                                 : attend_tile_on_hopper<Kv, 0>,
            {{spans.jobs}, kThreads, sizeof(HopperShared<Kv>)}, arguments);
   });
 }

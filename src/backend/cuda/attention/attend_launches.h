@@ -44,11 +44,11 @@ constexpr int most_gather_jobs(int rows, int blocks, int top_blocks) {
   return rows * top_blocks / kJobReaders + std::min(blocks, rows * top_blocks);
 }
 
-// Queries and results are 16-bit, in the order of mma()'s fragments.
+// Queries and results are 16-bit, in the order of mma()'s fragments. F16 holds any block's sum of FP8 values.
 struct GatherScratch {
-  uint16_t* queries = nullptr;  // [query, head, channel]
-  uint16_t* results = nullptr;  // [query, rank, head, channel]
-  float* log_sums = nullptr;    // [query, rank, head]
+  uint16_t* queries = nullptr;   // [query, head, channel]
+  uint16_t* results = nullptr;   // [query, rank, head, channel]
+  PartTotals* totals = nullptr;  // [query, rank, head]
   BlockReader* readers = nullptr;
   GatherJob* jobs = nullptr;
 };

@@ -56,7 +56,7 @@ struct Attention::State {
     const size_t unit_jobs = most_gather_jobs(gather_rows, Spans::kMost * span_blocks, top_blocks);
     gather = {.queries = arena.allocate<uint16_t>(queries * kUnitHeads * shape.head_dim),
               .results = arena.allocate<uint16_t>(results * kUnitHeads * shape.head_dim),
-              .log_sums = arena.allocate<float>(results * kUnitHeads),
+              .totals = arena.allocate<PartTotals>(results * kUnitHeads),
               .readers = arena.allocate<BlockReader>(results),
               .jobs = arena.allocate<GatherJob>(unit_jobs * groups.units)};
   }

@@ -9,7 +9,6 @@ struct DenseArguments {
   AttendCall call;
   Spans spans;
   Parts parts;
-  int variant = 0;
 };
 
 // What a block of threads does in dense prefill: a tile of one KV head's (row, query head) pairs, over a piece of the

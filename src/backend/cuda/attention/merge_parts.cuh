@@ -4,6 +4,8 @@
 
 namespace dunlin::cuda {
 
+DUNLIN_DEVICE PartTotals no_totals() { return {-FLT_MAX, 0}; }
+
 // Four channels of a head, summed over parts of its keys.
 struct MergedChannels {
   template <int kCount>
@@ -23,48 +25,74 @@ struct MergedChannels {
     }
   }
 
-  DUNLIN_DEVICE void write(const AttendCall& call, int row, int column) const {
+  // The head's output, as BF16.
+  DUNLIN_DEVICE uint2 pairs(const AttendCall& call) const {
     const float scale = call.cache.value_scale * fast_inverse(totals.sum);
-    *reinterpret_cast<uint2*>(call.out.row(row) + column) = {bf16_pair(sums.x * scale, sums.y * scale),
-                                                             bf16_pair(sums.z * scale, sums.w * scale)};
+    return {bf16_pair(sums.x * scale, sums.y * scale), bf16_pair(sums.z * scale, sums.w * scale)};
   }
 
-  PartTotals totals{-FLT_MAX, 0};
+  DUNLIN_DEVICE void write(const AttendCall& call, int row, int column) const {
+    *reinterpret_cast<uint2*>(call.out.row(row) + column) = pairs(call);
+  }
+
+  PartTotals totals = no_totals();
   float4 sums{0, 0, 0, 0};
 };
 
-constexpr int kMergeThreads = 64;
+// How a kernel merges the parts of some rows. So that it needs only one trip to memory, the more parts a row is likely
+// to have, the more lanes share the same four channels.
+struct PartMerge {
+  static constexpr int kThreads = 128;
+  static constexpr int kTogether = 8;
+  static constexpr int kMostLaneBits = 4;
 
-inline LaunchShape merge_shape(const AttendCall& call, int rows) {
-  const AttentionShape& shape = call.cache.shape;
-  return {{rows, divide_up(shape.query_heads * shape.head_dim, 4 * kMergeThreads)}, kMergeThreads};
-}
-
-// The body of a kernel with merge_shape(), for a row whose parts are neighbours.
-DUNLIN_DEVICE void merge_parts(const AttendCall& call, const Parts& parts, int row, int first_part, int count) {
-  constexpr int kTogether = 16;
-  const int heads = call.cache.shape.query_heads;
-  const int width = heads * call.cache.shape.head_dim;
-  const int column = 4 * (block_index().y * kMergeThreads + thread_index());
-  const int head = column / call.cache.shape.head_dim;
-  wait_for_earlier_kernels();
-  if (count == 0 || column >= width) return;
-
-  MergedChannels merged;
-  DUNLIN_NO_UNROLL
-  for (int first = 0; first < count; first += kTogether) {
-    PartTotals totals[kTogether];
-    float4 values[kTogether];
-    DUNLIN_UNROLL
-    for (int i = 0; i < kTogether; ++i) {
-      const size_t part = first_part + first + i;
-      const bool present = first + i < count;
-      totals[i] = present ? parts.totals[part * heads + head] : PartTotals{-FLT_MAX, 0};
-      values[i] = present ? *reinterpret_cast<const float4*>(parts.values + part * width + column) : float4{0, 0, 0, 0};
-    }
-    merged.add(totals, values);
+  PartMerge(Parts scratch, int likely_parts) : parts(scratch) {
+    while (lane_bits < kMostLaneBits && kTogether << lane_bits < likely_parts) ++lane_bits;
   }
-  merged.write(call, row, column);
-}
+
+  LaunchShape shape(const AttendCall& call, int rows) const {
+    const int width = call.cache.shape.query_heads * call.cache.shape.head_dim;
+    return {{rows, divide_up(width / 4 << lane_bits, int{kThreads})}, kThreads};
+  }
+
+  DUNLIN_DEVICE void run(const AttendCall& call, int row, int first_part, int count) const {
+    const int heads = call.cache.shape.query_heads;
+    const int width = heads * call.cache.shape.head_dim;
+    const int lanes = 1 << lane_bits;
+    const int thread = block_index().y * kThreads + thread_index();
+    const int column = std::min(4 * (thread >> lane_bits), width - 4);
+    const int own_part = thread & (lanes - 1);
+    const PartTotals* const totals = parts.totals + (first_part * heads + column / call.cache.shape.head_dim);
+    const float* const values = parts.values + (first_part * width + column);
+    wait_for_earlier_kernels();
+    if (count == 0) return;
+
+    MergedChannels merged;
+    DUNLIN_NO_UNROLL
+    for (int first = own_part; first < count; first += kTogether * lanes) {
+      PartTotals some_totals[kTogether];
+      float4 some_values[kTogether];
+      DUNLIN_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const int part = first + i * lanes;
+        some_totals[i] = part < count ? totals[part * heads] : no_totals();
+        some_values[i] = part < count ? *reinterpret_cast<const float4*>(&values[part * width]) : float4{0, 0, 0, 0};
+      }
+      merged.add(some_totals, some_values);
+    }
+    DUNLIN_NO_UNROLL
+    for (int mask = 1; mask < lanes; mask *= 2) {
+      const auto other = [&](float value) { return shuffle_xor(value, mask); };
+      const PartTotals other_totals[] = {{other(merged.totals.max), other(merged.totals.sum)}};
+      const float4 other_sums[] = {
+          {other(merged.sums.x), other(merged.sums.y), other(merged.sums.z), other(merged.sums.w)}};
+      merged.add(other_totals, other_sums);
+    }
+    if (own_part == 0 && 4 * (thread >> lane_bits) < width) merged.write(call, row, column);
+  }
+
+  Parts parts;
+  int lane_bits = 0;
+};
 
 }  // namespace dunlin::cuda
