@@ -1,7 +1,7 @@
 // Decoding. A block of threads takes one unit of one row, over a piece of its keys. Each warp streams its own slices of
 // them through its own stages, so the warps meet only at the end.
 #include "backend/cuda/attention/attend_launches.h"
-#include "backend/cuda/attention/kv_block.cuh"
+#include "backend/cuda/attention/kv_slice.cuh"
 #include "backend/cuda/attention/merge_parts.cuh"
 
 namespace dunlin::cuda {
@@ -9,7 +9,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kSliceTokens = 16;
 constexpr int kRoundTokens = kWarps * kSliceTokens;
 constexpr int kBlockRounds = kPageTokens / kRoundTokens;
 constexpr int kNearPages = 2048;
@@ -82,114 +81,22 @@ DUNLIN_DEVICE RowJob find_job(const RowArguments& arguments, int index) {
   return {};
 }
 
-// Rows are padded, so that load_matrices() meets no bank conflict.
 template <class Kv>
 struct RowShared {
   static constexpr int kStages = Kv::kRowBytes > 128 ? 2 : 4;
 
-  using Slice = uint8_t[kSliceTokens][Kv::kRowBytes + 16];
   struct Stage {
-    Slice keys, values;
-  };
-  struct Result {
-    float sums[kUnitHeads][Kv::kDim + 8];
-    PartTotals totals[kUnitHeads];
+    Slice<Kv> keys, values;
   };
   union alignas(16) OfWarp {
     Stage stages[kStages];
-    Result result;
+    WarpResult<Kv> result;
   };
 
   OfWarp warps[kWarps];
   uint32_t queries[kUnitHeads][Kv::kDim / 2 + 4];
   int pages[kNearPages];
 };
-
-// Tokens that are not present become zeros, whatever the page holds.
-template <class Kv>
-DUNLIN_DEVICE void copy_slice(typename RowShared<Kv>::Slice& slice, const uint8_t* first_token, int present) {
-  constexpr int kRowLanes = Kv::kRowBytes / 16;
-  const int byte = lane_index() % kRowLanes * 16;
-  DUNLIN_UNROLL
-  for (int first = 0; first < kSliceTokens; first += kWarpSize / kRowLanes) {
-    const int token = first + lane_index() / kRowLanes;
-    copy_async(&slice[token][byte], first_token + (kv_offset(Kv::kDim, token, 0) * Kv::kValueBytes + byte),
-               token < present);
-  }
-}
-
-// From FP8 keys lane t gets channels 4t to 4t + 3 of each 16, so the queries are stored to match.
-template <class Kv>
-DUNLIN_DEVICE void store_query_channels(uint32_t* head, int channel, float4 values) {
-  const int word = Kv::kFp8 ? channel / 16 * 8 + channel / 4 % 4 : channel / 2;
-  head[word] = Kv::pair(values.x, values.y);
-  head[word + (Kv::kFp8 ? 4 : 1)] = Kv::pair(values.z, values.w);
-}
-
-template <class Kv>
-DUNLIN_DEVICE void score_slice(Sums (&scores)[2], const Fragment (&queries)[Kv::kDim / 16],
-                               const typename RowShared<Kv>::Slice& keys) {
-  Sums odd[2] = {};  // halves the chains of dependent products
-  const uint8_t* row = &keys[lane_index() % 16][lane_index() / 16 * 16];
-  DUNLIN_UNROLL
-  for (int i = 0; i < Kv::kRowBytes / 32; ++i, row += 32) {
-    const Fragment words = load_matrices(row);
-    DUNLIN_UNROLL
-    for (int tile = 0; tile < 2; ++tile) {
-      if constexpr (Kv::kFp8) {
-        mma<Kv::kHalf>(scores[tile], queries[2 * i], widen_low(words[tile]), widen_high(words[tile]));
-        mma<Kv::kHalf>(odd[tile], queries[2 * i + 1], widen_low(words[tile + 2]), widen_high(words[tile + 2]));
-      } else {
-        mma<Kv::kHalf>(i % 2 == 0 ? scores[tile] : odd[tile], queries[i], words[tile], words[tile + 2]);
-      }
-    }
-  }
-  DUNLIN_UNROLL
-  for (int i = 0; i < 8; ++i) scores[i / 4][i % 4] += odd[i / 4][i % 4];
-}
-
-// With FP8 values, two neighbouring tiles of sums hold the even and the odd ones of 16 channels.
-template <class Kv>
-DUNLIN_DEVICE void add_slice(Sums (&sums)[Kv::kDim / 8], const Fragment& weights,
-                             const typename RowShared<Kv>::Slice& values) {
-  const uint8_t* row = &values[lane_index() % 16][lane_index() / 16 * 16];
-  DUNLIN_UNROLL
-  for (int i = 0; i < Kv::kRowBytes / 32; ++i, row += 32) {
-    const Fragment words = load_matrices<true>(row);
-    DUNLIN_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (Kv::kFp8) {
-        const uint32_t early = pick_bytes(words[2 * half], 0, 0x3120);
-        const uint32_t late = pick_bytes(words[2 * half + 1], 0, 0x3120);
-        mma<Kv::kHalf>(sums[4 * i + 2 * half], weights, widen_low(early), widen_low(late));
-        mma<Kv::kHalf>(sums[4 * i + 2 * half + 1], weights, widen_high(early), widen_high(late));
-      } else {
-        mma<Kv::kHalf>(sums[2 * i + half], weights, words[2 * half], words[2 * half + 1]);
-      }
-    }
-  }
-}
-
-template <class Kv>
-DUNLIN_DEVICE void store_result(typename RowShared<Kv>::Result& result, const Sums (&sums)[Kv::kDim / 8],
-                                const Softmax& softmax) {
-  DUNLIN_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const PartTotals totals = softmax.totals(half);
-    if (fragment_column() == 0) result.totals[fragment_row(half)] = totals;
-    float* row = result.sums[fragment_row(half)];
-    DUNLIN_UNROLL
-    for (int tile = 0; tile < Kv::kDim / 8; ++tile) {
-      if constexpr (Kv::kFp8) {
-        *reinterpret_cast<float2*>(&row[tile / 2 * 16 + 2 * fragment_column() + tile % 2 * 2]) = {
-            sums[tile / 2 * 2][2 * half + tile % 2], sums[tile / 2 * 2 + 1][2 * half + tile % 2]};
-      } else {
-        *reinterpret_cast<float2*>(&row[8 * tile + fragment_column()]) = {sums[tile][2 * half],
-                                                                          sums[tile][2 * half + 1]};
-      }
-    }
-  }
-}
 
 template <class Kv>
 DUNLIN_KERNEL(kThreads, 2)
@@ -250,7 +157,7 @@ attend_row(const RowArguments arguments) {
   wait_for_earlier_kernels();
   float4 quads[kQuads];
   DUNLIN_UNROLL
-  for (int i = 0; i < kQuads; ++i) quads[i] = *reinterpret_cast<const float4*>(&query[i * kQuadStride]);
+  for (int i = 0; i < kQuads; ++i) quads[i] = reinterpret_cast<const float4*>(query)[ptrdiff_t{i} * kHeadThreads];
   if (selects) find_pages(first_rank);
 
   const auto tokens_from = [&](int round) { return tokens - round * kRoundTokens - warp * kSliceTokens; };
@@ -325,7 +232,7 @@ attend_row(const RowArguments arguments) {
   const int part = (job.first_part + job.piece) * call.cache.shape.query_heads + head;
   float* const out = parts.values + (part * Kv::kDim + channel);
   DUNLIN_UNROLL
-  for (int i = 0; i < kQuads; ++i) *reinterpret_cast<float4*>(&out[i * kQuadStride]) = merged[i].sums;
+  for (int i = 0; i < kQuads; ++i) reinterpret_cast<float4*>(out)[ptrdiff_t{i} * kHeadThreads] = merged[i].sums;
   if (channel == 0) parts.totals[part] = merged[0].totals;
 }
 

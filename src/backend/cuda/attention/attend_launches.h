@@ -8,7 +8,7 @@
 namespace dunlin::cuda {
 inline int knob(const char* name, int fallback) {
   const char* text = getenv(name);
-  return text ? atoi(text) : fallback;
+  return text ? strtol(text, nullptr, 10) : fallback;
 }
 
 // Row by row, for the `rows` rows of the runs that do not share blocks. The device splits their keys into at most

@@ -45,7 +45,7 @@ struct Attention::State {
     const size_t most_blocks = divide_up(plan.max_tokens, kPageTokens);
     const size_t dense_parts = std::min<size_t>(size_t{kHopperTilePairs} * dense_jobs / shape.query_heads,
                                                 most_blocks / kFewestPieceBlocks * plan.max_rows);
-    const size_t part_heads = std::max<size_t>(dense_parts, 2 * row_pieces) * shape.query_heads;
+    const size_t part_heads = std::max<size_t>(dense_parts, row_pieces) * shape.query_heads;
     parts = {arena.allocate<float>(part_heads * shape.head_dim), arena.allocate<PartTotals>(part_heads)};
 
     if (top_blocks == 0) return;
@@ -134,7 +134,7 @@ void Attention::attend(Stream& stream, const StepShape& step, const LayerCache& 
                        IndexRows blocks, OperandRows out) {
   const State& state = *state_;
   const int top_blocks = blocks.cols / state.shape.kv_heads;
-  if (top_blocks > state.top_blocks) {
+  if (top_blocks != 0 && top_blocks != state.top_blocks) {
     fail("a layer attends to {} blocks, and the GPU back end was planned for {}", top_blocks, state.top_blocks);
   }
   const float score_scale = cache.key_scale * std::numbers::log2e_v<float> / std::sqrt(1.0F * state.shape.head_dim);

@@ -75,8 +75,10 @@ struct PartMerge {
       DUNLIN_UNROLL
       for (int i = 0; i < kTogether; ++i) {
         const int part = first + i * lanes;
-        some_totals[i] = part < count ? totals[part * heads] : no_totals();
-        some_values[i] = part < count ? *reinterpret_cast<const float4*>(&values[part * width]) : float4{0, 0, 0, 0};
+        const int head = part * heads;
+        const int channel = part * width;
+        some_totals[i] = part < count ? totals[head] : no_totals();
+        some_values[i] = part < count ? *reinterpret_cast<const float4*>(&values[channel]) : float4{0, 0, 0, 0};
       }
       merged.add(some_totals, some_values);
     }

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kWarpSums = 2 * kWarps;  // for two sums, ahead of the counters in shared memory
 
 struct SortArguments {
   AttendCall call;
@@ -49,7 +50,7 @@ DUNLIN_DEVICE void visit_choices(const AttendCall& call, const Span& span, int k
 
 DUNLIN_DEVICE void sort_unit(const AttendCall& call, const Span& span, int unit, const GatherScratch& scratch) {
   int* const warp_sums = shared_memory<int>();
-  int* const counters = warp_sums + 2 * kWarps;
+  int* const counters = warp_sums + kWarpSums;
   const int kv_head = call.groups.kv_head(unit);
   const int blocks = span.blocks();
   for (int block = thread_index(); block < blocks; block += kThreads) counters[block] = 0;
@@ -137,7 +138,7 @@ void sort_queries_by_block(Stream& stream, const AttendCall& call, const Spans& 
   const int units = call.groups.units;
   const LaunchShape shape{{spans.count * units + divide_up(spans.jobs * units, kWarps)},
                           kThreads,
-                          (2 * kWarps + most_blocks) * int{sizeof(int)}};
+                          (kWarpSums + most_blocks) * int{sizeof(int)}};
   const SortArguments arguments{call, spans, scratch};
   with_kv_type(call.cache, [&]<class Kv>(Kv) { launch(stream, sort_queries<Kv>, shape, arguments); });
 }
