@@ -85,8 +85,11 @@ cuda::FastPaths check_gpu(const Gpu& gpu, cuda::FastPaths wanted, const KernelUs
     return wanted;
   }
   if (!wanted.wgmma && !wanted.block_scaled) {
-    fail("{} failed the start-up check, so its replies would be wrong:{}\n`dunlin selftest` runs every check",
-         gpu.chip.name, failures);
+    fail(
+        "{} failed the start-up check, so its replies would be wrong:{}\n`dunlin selftest` runs every check. If "
+        "another kernel "
+        "crashed first, --portable-kernels leaves it out",
+        gpu.chip.name, failures);
   }
   log::warning("The {} kernels failed the start-up check, so the slower portable ones will run:{}", name_of(wanted),
                failures);
