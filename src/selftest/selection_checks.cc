@@ -113,7 +113,7 @@ Checks selection_checks() {
   }
   constexpr CacheFormat kBf16 = CacheFormat::kBf16;
   add("decode_batch", {2, 64, kBf16, {2, 0, 1}, decode_batch(37, 900)});
-  add("decode_at_400000", {2, 64, kBf16, {16, 0, 1}, {{400000, 1}}});
+  add("decode_at_400000", {4, 64, kBf16, {16, 0, 1}, {{400000, 1}}});
   add("64_blocks", {1, 64, kBf16, {64, 2, 3}, {{140000, 2}, {8192, 1}}});
   // More rows than a GPU has scores for at once.
   add("prefill_in_turns", {1, 64, kBf16, {2, 0, 1}, {{1024, 560}, {260, 24}, {800, 100}}});
