@@ -11,12 +11,19 @@
 namespace dunlin::cuda {
 namespace {
 
-// There is room for the scores of this many rows of the longest sequence. Larger steps go in several turns.
-constexpr int kLongestRowsPerTurn = 576;
 constexpr int kWholeTileRows = 192;  // of either kernel, with four index heads
 constexpr int kScoresPerSector = 8;
 
 int score_stride(int tokens) { return round_up(divide_up(tokens, kPageTokens), kScoresPerSector); }
+
+// How many rows of the longest sequence have room for their scores. Larger steps go in several turns, each of which
+// loads its queries and drains the chip; so it is half the largest step, unless that takes much memory.
+int rows_per_turn(int max_rows, int scores_per_row) {
+  constexpr int kLeastRows = 3 * kWholeTileRows;
+  constexpr int kMostScores = 18 << 20;
+  const int wanted = std::min(round_up(max_rows / 2, kWholeTileRows), kMostScores / scores_per_row);
+  return std::min(max_rows, std::max(wanted, kLeastRows));
+}
 
 // Into how many shares to cut the keys, so that the last wave of blocks ends soonest.
 int best_shares(int tiles, int key_blocks, int multiprocessors) {
@@ -35,14 +42,16 @@ int best_shares(int tiles, int key_blocks, int multiprocessors) {
 }  // namespace
 
 BlockSelector::BlockSelector(const Chip& chip, FastPaths paths, const BackendPlan& plan, Arena& arena)
-    : multiprocessors_(chip.multiprocessors), wgmma_(paths.wgmma), most_blocks_(score_stride(plan.max_tokens)) {
+    : multiprocessors_(chip.multiprocessors),
+      wgmma_(paths.wgmma),
+      most_blocks_(score_stride(std::max(plan.max_tokens, 1))) {
   if (plan.top_blocks == 0) return;
   const int heads = plan.cache.shape().kv_heads;
   if (plan.top_blocks > kMostTopBlocks || heads > kShortRunQueries) {
     fail("sparse attention on a GPU takes up to {} blocks and {} KV heads, but this model has {} and {}",
          kMostTopBlocks, kShortRunQueries, plan.top_blocks, heads);
   }
-  score_count_ = size_t{1} * std::min(plan.max_rows, kLongestRowsPerTurn) * heads * most_blocks_;
+  score_count_ = size_t{1} * rows_per_turn(plan.max_rows, heads * most_blocks_) * heads * most_blocks_;
   scores_ = arena.allocate<uint32_t>(score_count_);
   arrivals_ = arena.zeros<int>(plan.max_rows);
 }

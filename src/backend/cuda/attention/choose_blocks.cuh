@@ -104,7 +104,7 @@ DUNLIN_DEVICE Chunk load_chunk(const uint32_t* scores, int count) {
   Chunk chunk;
   DUNLIN_UNROLL
   for (int i = 0; i < kScoresPerLane; ++i) {
-    chunk[i] = i * kWarpSize < count - lane_index() ? load_fresh(&own[i * kWarpSize]) : 0;
+    chunk[i] = i * kWarpSize < count - lane_index() ? load_fresh(own + ptrdiff_t{i} * kWarpSize) : 0;
   }
   return chunk;
 }
