@@ -22,7 +22,7 @@ size_t scale_bytes_per_row(WeightFormat format, int cols) {
 }
 
 MatrixView MatrixView::slice_rows(int first, int count) const {
-  return {format, count, cols, row_codes(first), row_scales(first), global_scale};
+  return {format, count, cols, row_codes(first), row_scales(first), global_scale, input_scale};
 }
 
 void MatrixView::decode_row(int row, std::span<float> values) const {

@@ -29,6 +29,7 @@ struct MatrixView {
   const uint8_t* codes = nullptr;
   const uint8_t* scales = nullptr;
   float global_scale = 1;  // always a multiplier
+  float input_scale = 1;   // the global scale for its inputs, where those are quantised to NVFP4 too
 
   const uint8_t* row_codes(size_t row) const { return codes + row * code_bytes_per_row(format, cols); }
   const uint8_t* row_scales(size_t row) const { return scales + row * scale_bytes_per_row(format, cols); }

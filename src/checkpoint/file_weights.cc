@@ -34,7 +34,7 @@ float f16_to_float(uint16_t bits) {
   return (bits & 0x8000) != 0 ? -value : value;
 }
 
-std::vector<float> decode_floats(const Tensor& tensor) {
+std::vector<float> decode_any_floats(const Tensor& tensor) {
   const std::span<const uint8_t> bytes = tensor.bytes;
   std::vector<float> values(bytes.size() / (tensor.dtype == "F32" ? 4 : 2));
   if (tensor.dtype == "F32") {
@@ -43,6 +43,11 @@ std::vector<float> decode_floats(const Tensor& tensor) {
     const auto decode = tensor.dtype == "BF16" ? bf16_to_float : f16_to_float;
     for (size_t i = 0; i < values.size(); ++i) values[i] = decode(bytes[2 * i] | bytes[2 * i + 1] << 8);
   }
+  return values;
+}
+
+std::vector<float> decode_floats(const Tensor& tensor) {
+  std::vector<float> values = decode_any_floats(tensor);
   if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
     fail("{} holds a value that is not finite; download the file again", tensor.describe());
   }
@@ -51,9 +56,13 @@ std::vector<float> decode_floats(const Tensor& tensor) {
 
 enum class ScaleUse { kMultiplies, kDivides };
 
-float read_scale(const Tensor& tensor, ScaleUse use) {
+void check_scalar(const Tensor& tensor) {
   check_floats(tensor);
   if (!tensor.shape.empty()) check_shape(tensor, {1});
+}
+
+float read_scale(const Tensor& tensor, ScaleUse use) {
+  check_scalar(tensor);
   const float scale = decode_floats(tensor).front();
   // A matrix of zeros may have a multiplier of zero.
   if (scale < 0 || (use == ScaleUse::kDivides && !std::isnormal(scale))) {
@@ -144,6 +153,17 @@ class FileSource : public WeightSource {
     return open(module, store_.get(module + ".weight"), {rows, cols});
   }
 
+  // Any input scale gives valid results, so 1 stands in where calibration left none: zero or infinity, for example, for
+  // an expert that it never reached.
+  float input_scale(const std::string& module, bool packed) {
+    const Tensor* tensor = store_.find(canonical_name(module + (packed ? ".input_global_scale" : ".input_scale")));
+    if (tensor == nullptr) return 1;
+    check_scalar(*tensor);
+    const float stored = decode_any_floats(*tensor).front();
+    const float scale = packed ? 1 / stored : stored;
+    return std::isnormal(scale) && scale > 0 ? scale : 1;
+  }
+
   // `shape` counts values, not bytes.
   MappedMatrix open(const std::string& module, const Tensor& codes, Shape shape) {
     const auto cols = static_cast<int>(shape.back());
@@ -161,7 +181,9 @@ class FileSource : public WeightSource {
       if (scales->dtype == "F8_E8M0" || scales->dtype == "U8") refuse(*scales, "MXFP4");
       check_dtype(*scales, {"F8_E4M3"});
       matrix.view.format = WeightFormat::kNvfp4;
-      matrix.view.global_scale = codes.name.ends_with("_packed")
+      const bool packed = codes.name.ends_with("_packed");
+      matrix.view.input_scale = input_scale(module, packed);
+      matrix.view.global_scale = packed
                                      ? 1 / read_scale(store_.get(module + ".weight_global_scale"), ScaleUse::kDivides)
                                      : read_scale(store_.get(module + ".weight_scale_2"), ScaleUse::kMultiplies);
       shape.back() /= 2;

@@ -36,11 +36,14 @@ bool is_skippable(std::string_view name) {
   constexpr std::array<std::string_view, 5> kOtherModels{"vision_tower.", "multi_modal_projector.", "patch_merge_mlp.",
                                                          "mtp.", "dspark."};
   // Scales of activations that stay unquantised here, and a table that the config determines.
-  constexpr std::array<std::string_view, 5> kEndings{".input_scale", ".input_global_scale", ".q_scale", ".prob_scale",
-                                                     "rotary_emb.inv_freq"};
+  constexpr std::array<std::string_view, 3> kEndings{".q_scale", ".prob_scale", "rotary_emb.inv_freq"};
   return std::ranges::any_of(kOtherModels, [&](std::string_view start) { return name.starts_with(start); }) ||
          std::ranges::any_of(kEndings, [&](std::string_view end) { return name.ends_with(end); }) ||
          name.find(".mtp.") != std::string_view::npos;
+}
+
+bool is_optional(std::string_view name) {
+  return name.ends_with(".input_scale") || name.ends_with(".input_global_scale");
 }
 
 }  // namespace dunlin

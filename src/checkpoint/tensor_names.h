@@ -15,4 +15,7 @@ bool is_skippable(std::string_view name);
 // Returns whether `text` held `from`.
 bool replace_first(std::string& text, std::string_view from, std::string_view to);
 
+// Whether it may go unused: only NVFP4 matrices ask for the scale of their inputs.
+bool is_optional(std::string_view name);
+
 }  // namespace dunlin

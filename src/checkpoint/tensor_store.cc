@@ -103,7 +103,7 @@ const Tensor& TensorStore::get(const std::string& name) {
 void TensorStore::refuse_unused() const {
   std::vector<std::string> names;
   for (const auto& [canonical, slot] : slots_) {
-    if (!slot.used) names.push_back(printable(slot.tensor.name));
+    if (!slot.used && !is_optional(canonical)) names.push_back(printable(slot.tensor.name));
   }
   if (names.empty()) return;
   std::ranges::sort(names);

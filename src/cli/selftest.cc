@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "cli/device.h"
 #include "cli/timing_report.h"
+#include "selftest/block_scaled_checks.h"
 #include "selftest/runner.h"
 
 namespace dunlin {
@@ -50,9 +51,10 @@ void print(const std::vector<Outcome>& outcomes) {
 }  // namespace
 
 bool selftest(const SelftestOptions& options) {
-  suite::Checks checks = suite::all_checks();
-  std::erase_if(checks, [&](const auto& check) { return !suite::matches(check.first, options.only); });
   const ChosenDevice device = choose_device(options.device);
+  suite::Checks checks = suite::all_checks();
+  if (device.paths.block_scaled) checks.merge(suite::on_trial(*device.gpu, suite::block_scaled_checks()));
+  std::erase_if(checks, [&](const auto& check) { return !suite::matches(check.first, options.only); });
   TimingReport timings = options.checks_only ? TimingReport() : TimingReport(device, options.only);
   if (checks.empty() && timings.empty())
     fail("--only {} matches nothing. Without it, every name is printed", options.only);

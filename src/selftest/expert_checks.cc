@@ -1,11 +1,6 @@
 #include "selftest/expert_checks.h"
 
 namespace dunlin::suite {
-namespace {
-
-struct MlpWeights {
-  Weights gate, up, down;
-};
 
 // The error of one MLP's outputs: that of gate and up, through the activation's slopes; then that of the hidden values
 // as operands; then that of the last sum.
@@ -28,8 +23,6 @@ std::vector<double> mlp_bounds(const MlpWeights& mlp, const float* in, const Gat
   }
   return mlp.down.times(errors.data(), true);
 }
-
-}  // namespace
 
 double check_route(const Subject& subject, int rows, int experts, int width) {
   constexpr int kActive = 4;
@@ -56,7 +49,6 @@ double check_route(const Subject& subject, int rows, int experts, int width) {
 
 // Formats rotate through gate, up and down, and the inputs are large enough that half of them pass a limit of 7.
 double check_experts(const Subject& subject, const ExpertsCase& test) {
-  const int active = std::min(test.routed, 2);
   const auto format = [&](int turn) { return test.formats[turn % test.formats.size()]; };
   Random random(6);
   std::vector<MlpWeights> mlps;
@@ -67,19 +59,26 @@ double check_experts(const Subject& subject, const ExpertsCase& test) {
                     random_weights(random, format(i), test.hidden, test.width)});
   }
   const std::vector<float> in = rounded_to_bf16(random.normal(size_t{1} * test.rows * test.hidden, 2.5));
+  return compare_experts(subject.make, test, mlps, in, random, [&](const MlpWeights& mlp, const float* token) {
+    return mlp_bounds(mlp, token, test.activation, subject.operand_roundoff);
+  });
+}
+
+double compare_experts(const MakeBackend& subject, const ExpertsCase& test, const std::vector<MlpWeights>& mlps,
+                       const std::vector<float>& in, Random& random, const MlpBounds& bounds_of) {
+  const int active = std::min(test.routed, 2);
   const std::vector<float> weights = random.normal(size_t{1} * test.rows * active, 0.2, 1);
   std::vector<int> chosen;
   std::vector<double> bounds(in.size());
   for (size_t row = 0; std::cmp_less(row, test.rows); ++row) {
     const auto add_bounds = [&](const MlpWeights& mlp, double weight) {
       size_t i = row * test.hidden;
-      for (const double bound : mlp_bounds(mlp, &in[i], test.activation, subject.operand_roundoff))
-        bounds[i++] += weight * bound;
+      for (const double bound : bounds_of(mlp, &in[i])) bounds[i++] += weight * bound;
     };
-    // The last routed expert gets no row.
     const int first = active == 0 ? 0 : random.between(0, test.routed - 2);
     for (int rank = 0; rank < active; ++rank) {
-      add_bounds(mlps[chosen.emplace_back((first + rank) % (test.routed - 1))], weights[row * active + rank]);
+      chosen.push_back((first + rank) % (test.routed - 1) + (test.first_is_idle ? 1 : 0));
+      add_bounds(mlps[chosen.back()], weights[row * active + rank]);
     }
     if (test.shared) add_bounds(mlps.back(), 1);
   }
@@ -102,7 +101,7 @@ double check_experts(const Subject& subject, const ExpertsCase& test) {
                      active == 0 ? nullptr : &routing, *out);
     return backend->read(*out);
   };
-  return worst_error(run(subject.make), run(reference), [&](size_t i) { return bounds[i]; });
+  return worst_error(run(subject), run(reference), [&](size_t i) { return bounds[i]; });
 }
 
 Checks expert_checks() {

@@ -5,7 +5,6 @@
 #include "selftest/random_weights.h"
 
 namespace dunlin::suite {
-namespace {
 
 std::vector<float> run_linear(const MakeBackend& make, const std::vector<MatrixView>& parts,
                               const std::vector<float>& in) {
@@ -24,7 +23,7 @@ std::vector<float> run_linear(const MakeBackend& make, const std::vector<MatrixV
 
 // The identity matrix reads each weight back, and every code under every scale must be exact. MXFP8 scales below 2^-117
 // may count as zero.
-double check_every_code(const Subject& subject, WeightFormat format) {
+double check_every_code(const Subject& subject, WeightFormat format, float diagonal) {
   constexpr int kDepth = 256;
   const bool mxfp8 = format == WeightFormat::kMxfp8;
   Weights weights(format, 256, kDepth);
@@ -37,10 +36,12 @@ double check_every_code(const Subject& subject, WeightFormat format) {
     weights.scales[i] = mxfp8 ? std::clamp<uint8_t>(scale, 10, 246) : (scale & 0x7F) == 0x7F ? 0 : scale;
   }
   std::vector<float> identity(size_t{kDepth} * kDepth);
-  for (size_t i = 0; i < kDepth; ++i) identity[i * (kDepth + 1)] = 1;
+  for (size_t i = 0; i < kDepth; ++i) identity[i * (kDepth + 1)] = diagonal;
   return inequality(run_linear(subject.make, {weights.view}, identity),
                     run_linear(reference, {weights.view}, identity));
 }
+
+namespace {
 
 double check_nan_weights(const Subject& subject) {
   Random random(2);
@@ -92,8 +93,8 @@ Checks linear_checks() {
       {"linear_every_tile_width",
        std::bind(check_linear, _1, all_formats, 192, 96, std::vector{17, 64, 65, 128, 129, 161}, true)},
       {"linear_split_columns", std::bind(check_linear, _1, all_formats, 64, 2080, std::vector{1, 18}, true)},
-      {"linear_every_mxfp8_code", std::bind(check_every_code, _1, WeightFormat::kMxfp8)},
-      {"linear_every_nvfp4_code", std::bind(check_every_code, _1, WeightFormat::kNvfp4)},
+      {"linear_every_mxfp8_code", std::bind(check_every_code, _1, WeightFormat::kMxfp8, 1)},
+      {"linear_every_nvfp4_code", std::bind(check_every_code, _1, WeightFormat::kNvfp4, 1)},
       {"linear_nan_weights", check_nan_weights},
   };
   for (const WeightFormat format : kFormats) {

@@ -7,6 +7,12 @@ Weights::Weights(WeightFormat format, int rows, int cols)
       scales(rows * scale_bytes_per_row(format, cols)),
       view{format, rows, cols, codes.data(), scales.data()} {}
 
+void Weights::decode() {
+  values.resize(size_t{1} * view.rows * view.cols);
+  for (int row = 0; row < view.rows; ++row)
+    view.decode_row(row, std::span(values).subspan(size_t{1} * row * view.cols));
+}
+
 std::vector<double> Weights::times(const float* in, bool magnitudes) const {
   std::vector<double> sums(view.rows);
   const float* weight = values.data();
@@ -28,10 +34,7 @@ Weights random_weights(Random& random, WeightFormat format, int rows, int cols) 
     scale = format == WeightFormat::kMxfp8 ? random.between(117, 119) : random.between(0x30, 0x40);
   }
   if (format == WeightFormat::kNvfp4) weights.view.global_scale = 0.001F * static_cast<float>(random.between(50, 120));
-  weights.values.resize(size_t{1} * rows * cols);
-  for (int row = 0; row < rows; ++row) {
-    weights.view.decode_row(row, std::span(weights.values).subspan(size_t{1} * row * cols));
-  }
+  weights.decode();
   return weights;
 }
 

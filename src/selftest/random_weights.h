@@ -12,6 +12,9 @@ constexpr std::array kFormats{WeightFormat::kBf16, WeightFormat::kMxfp8, WeightF
 struct Weights {
   Weights(WeightFormat format, int rows, int cols);
 
+  // Sets `values` from the codes and scales.
+  void decode();
+
   // For each output, the sum of weight * input, or of their magnitudes.
   std::vector<double> times(const float* in, bool magnitudes) const;
 

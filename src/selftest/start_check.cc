@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "selftest/attention_checks.h"
+#include "selftest/block_scaled_checks.h"
 #include "selftest/expert_checks.h"
 #include "selftest/linear_checks.h"
 #include "selftest/row_checks.h"
@@ -77,7 +78,14 @@ Checks quick_checks(const KernelUse& use) {
 
 cuda::FastPaths check_gpu(const Gpu& gpu, cuda::FastPaths wanted, const KernelUse& use, int threads) {
   const auto start = std::chrono::steady_clock::now();
-  const Checks checks = quick_checks(use);
+  Checks checks = quick_checks(use);
+  if (wanted.block_scaled) {
+    Checks quantised;
+    for (const WeightFormat format : use.linear_formats) quantised.merge(quick_block_scaled_checks(format));
+    for (const WeightFormat format : use.mlp_formats) quantised.merge(quick_block_scaled_checks(format));
+    wanted.block_scaled = !quantised.empty();
+    checks.merge(on_trial(gpu, quantised));
+  }
   const std::string failures = failures_of(run_checks(checks, gpu_subject(gpu, wanted), threads));
   if (failures.empty()) {
     log::info("Start-up check: the {} kernels passed {} checks in {:.2f} s", name_of(wanted), checks.size(),

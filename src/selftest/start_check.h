@@ -23,7 +23,7 @@ struct KernelUse {
 Checks quick_checks(const KernelUse& use);
 
 // Returns `wanted` if the checks pass with it, or else no fast path, and logs which. Throws an Error if the portable
-// kernels fail too.
+// kernels fail too. A model that is all BF16 has no use for the block-scaled path.
 cuda::FastPaths check_gpu(const Gpu& gpu, cuda::FastPaths wanted, const KernelUse& use, int threads);
 
 }  // namespace dunlin::suite

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <cstring>
+
 #include "base/numbers.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/fixture.h"
@@ -113,6 +115,49 @@ TEST_F(Safetensors, UnalignedDataPastFourGigabytesIsReadAfterTheCheckpointIsGone
   std::vector<float> row(128);
   embedding.read().view.decode_row(39, row);
   EXPECT_THAT(std::span(row).last(2), testing::ElementsAre(0, 1));
+}
+
+TEST_F(Safetensors, AnInputScaleIsAMultiplierOrElseOne) {
+  write_config(kSmallLlama, R"({"tie_word_embeddings": true, "quantization_config": {"quant_algo": "NVFP4",
+                                "quant_method": "modelopt", "exclude_modules": ["lm_head"]}})");
+  json header;
+  std::string data;
+  const auto add = [&](const std::string& name, const char* dtype, const std::vector<int>& shape, size_t bytes) {
+    header["model." + name] = {
+        {"dtype", dtype}, {"shape", shape}, {"data_offsets", {data.size(), data.size() + bytes}}};
+    data.append(bytes, 0);
+  };
+  const auto add_scalar = [&](const std::string& name, float value) {
+    add(name, "F32", {}, sizeof value);
+    std::memcpy(&data[data.size() - sizeof value], &value, sizeof value);
+  };
+  const auto add_nvfp4 = [&](const std::string& module, int rows, int cols, bool packed, std::optional<float> input) {
+    const std::string name = "layers.0." + module + "_proj.";
+    add(name + (packed ? "weight_packed" : "weight"), "U8", {rows, cols / 2}, rows * cols / 2);
+    add(name + "weight_scale", "F8_E4M3", {rows, cols / 16}, rows * cols / 16);
+    add_scalar(name + (packed ? "weight_global_scale" : "weight_scale_2"), 1);
+    if (input) add_scalar(name + (packed ? "input_global_scale" : "input_scale"), *input);
+  };
+  add_nvfp4("self_attn.q", 128, 128, false, 0.375);
+  add_nvfp4("self_attn.k", 128, 128, true, 16);
+  add_nvfp4("self_attn.v", 128, 128, false, 0);
+  add_nvfp4("self_attn.o", 128, 128, true, INFINITY);
+  add_nvfp4("mlp.gate_up", 64, 128, false, 3);
+  add_nvfp4("mlp.down", 128, 32, false, {});
+  for (const std::string norm : {"norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"}) {
+    add(norm + ".weight", "BF16", {128}, 256);
+  }
+  add("embed_tokens.weight", "BF16", {40, 128}, size_t{40} * 256);
+  add_scalar("embed_tokens.input_scale", 5);
+  write("model.safetensors", with_length(header.dump()) + data);
+
+  const StoredLayer layer = open_checkpoint(folder).weights.layers.at(0);
+  std::vector<float> scales;
+  for (const StoredMatrix& matrix :
+       {layer.query, layer.key, layer.value, layer.output, layer.mlp->up, layer.mlp->down}) {
+    scales.push_back(matrix.read().view.input_scale);
+  }
+  EXPECT_THAT(scales, testing::ElementsAre(0.375, 0.0625, 1, 1, 3, 1));
 }
 
 TEST_F(Safetensors, DroppingAMatrixReleasesItsPages) {

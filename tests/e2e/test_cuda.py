@@ -72,6 +72,18 @@ def test_m3_is_close_to_transformers(gpu, record_property):
         assert_close(oracle, complete_in_fixed_steps(server, PROMPT_LENGTHS, STEPS), record_property)
 
 
+def test_quantised_activations_stay_close_and_can_be_turned_off(record_property):
+    """An emulated B200 is so small that one step of this prompt pays for the block-scaled products."""
+    oracle = miniature("nvidia")
+    replies = []
+    for gpu, kernels in ((Gpu(100), "block-scaled"), (Gpu(100, portable=True), "portable")):
+        with gpu.serve(oracle.folder) as server:
+            assert f"the {kernels} kernels passed" in server.log
+            replies.append(complete(server, random_prompt(379)))
+        assert_close(oracle, replies[-1:], record_property, fp8=not gpu.portable)
+    assert replies[0] != replies[1]
+
+
 @pytest.mark.parametrize("gpu", gpus("sm120", full=EMULATED))
 def test_fp8_caches_are_close_and_use_the_scales_of_the_checkpoint(gpu, record_property):
     oracle = miniature("brandonmusic-kv-scales")

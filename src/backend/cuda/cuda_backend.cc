@@ -62,8 +62,10 @@ const float* values_of(const Vector* vector) { return vector != nullptr ? on_dev
 
 PackedMlp packed(const Mlp& mlp) {
   if (mlp.gate == nullptr) return {};
-  const auto part = [](const Matrix& matrix) { return DeviceMatrix::of(matrix).parts[0]; };
-  return {part(*mlp.gate), part(*mlp.up), part(*mlp.down)};
+  const PackedMatrix& gate = DeviceMatrix::of(*mlp.gate);
+  const PackedMatrix& up = DeviceMatrix::of(*mlp.up);
+  const PackedMatrix& down = DeviceMatrix::of(*mlp.down);
+  return {gate.parts[0], up.parts[0], down.parts[0], std::max(gate.input_scale, up.input_scale), down.input_scale};
 }
 
 class CudaBackend final : public DeviceBackend {

@@ -72,6 +72,8 @@ struct StepShape {
 struct FastPaths {
   bool wgmma = false;         // Hopper
   bool block_scaled = false;  // Blackwell
+  // For checks: prefill takes that path at any size, not only where it pays.
+  bool block_scaled_on_trial = false;
 };
 
 }  // namespace dunlin::cuda

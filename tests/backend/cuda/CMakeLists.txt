@@ -44,7 +44,7 @@ target_compile_options(cuda_suite PRIVATE -O0 -Wall -Wextra -Wno-missing-field-i
 
 add_library(emulated_subjects OBJECT emulated_subjects.cc)
 target_link_libraries(emulated_subjects PUBLIC dunlin_cuda_on_emulator dunlin_selftest)
-dunlin_test(cuda_emulated SOURCES steps_test.cc USES emulated_subjects cuda_suite dunlin_engine LABELS emulated)
+dunlin_test(cuda_emulated SOURCES block_scaled_test.cc steps_test.cc USES emulated_subjects cuda_suite dunlin_engine LABELS emulated)
 dunlin_test(cuda_mistakes SOURCES mistakes_test.cc USES emulated_subjects)
 
 function(add_cases name program filter label)

@@ -3,6 +3,7 @@
 #include "backend/cuda/module.h"
 #include "backend/cuda/subjects.h"
 #include "backend/samplers.h"
+#include "selftest/block_scaled_checks.h"
 
 namespace dunlin::suite {
 
@@ -25,8 +26,14 @@ std::map<std::string, Subject> cuda_subjects() {
   add("sm80", 80);
   add("sm90", 90);
   add("sm90wgmma", 90, {.wgmma = true});
-  add("sm120", 120);
+  add("sm120", 120, {.block_scaled = true});
   return subjects;
+}
+
+std::optional<Subject> block_scaled_subject() {
+  cuda::emulator::Machine machine = cuda::emulator::machine_from_environment();
+  machine.architecture = 120;
+  return emulated_subject(machine, kOnTrial);
 }
 
 std::map<std::string, Subject> samplers() { return {{"cuda", cuda_subjects().at("sm90")}}; }

@@ -4,6 +4,7 @@
 
 #include "backend/cuda/subjects.h"
 #include "backend/samplers.h"
+#include "selftest/block_scaled_checks.h"
 #include "selftest/runner.h"
 
 namespace dunlin::suite {
@@ -22,6 +23,11 @@ const Gpu& gpu() {
 
 std::map<std::string, Subject> cuda_subjects() {
   return {{"portable", gpu_subject(gpu(), {})}, {"best", gpu_subject(gpu(), fast_paths_of(gpu().chip))}};
+}
+
+std::optional<Subject> block_scaled_subject() {
+  if (!fast_paths_of(gpu().chip).block_scaled) return {};
+  return gpu_subject(gpu(), kOnTrial);
 }
 
 std::map<std::string, Subject> samplers() { return {{"cuda", cuda_subjects().at("best")}}; }

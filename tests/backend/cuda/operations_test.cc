@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "backend/cuda/subjects.h"
+#include "selftest/block_scaled_checks.h"
 
 namespace dunlin::suite {
 namespace {
@@ -26,6 +27,17 @@ TEST_P(Operation, MatchesTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(Cuda, Operation, testing::ValuesIn(cases()),
                          [](const auto& test) { return test.param.first + "_" + test.param.second; });
+
+using BlockScaled = testing::TestWithParam<Checks::value_type>;
+
+TEST_P(BlockScaled, MatchesTheReference) {
+  const auto subject = block_scaled_subject();
+  if (!subject) GTEST_SKIP() << "needs a Blackwell GPU";
+  EXPECT_LE(GetParam().second(*subject), 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, BlockScaled, testing::ValuesIn(block_scaled_checks()),
+                         [](const auto& test) { return test.param.first; });
 
 }  // namespace
 }  // namespace dunlin::suite

@@ -48,10 +48,13 @@ struct PackedMatrix {
   std::array<PackedPart, kMaxParts> parts{};
   int rows = 0;
   int cols = 0;
+  float input_scale = 1;  // as in MatrixView; the largest of the parts'
 };
 
 struct PackedMlp {
   PackedPart gate, up, down;
+  float input_scale = 1;   // the larger of gate's and up's
+  float hidden_scale = 1;  // down's
 };
 
 }  // namespace dunlin::cuda

@@ -1,4 +1,5 @@
 #include "backend/cuda/hardware/wgmma.cuh"
+#include "backend/cuda/products/activate.cuh"
 #include "backend/cuda/products/product_feed.cuh"
 #include "backend/cuda/products/weight_tile.cuh"
 
@@ -116,14 +117,6 @@ DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int token
     ring.release(used);
   } while (--left > 0);
   pin_sums();
-}
-
-// Comparisons, as fminf would swallow a NaN.
-DUNLIN_DEVICE float activate(const GatedActivation& activation, float gate, float up) {
-  constexpr float kLog2E = 1.44269504F;
-  gate = gate > activation.limit ? activation.limit : gate;
-  up = fabsf(up) > activation.limit ? copysignf(activation.limit, up) : up;
-  return gate * fast_inverse(1 + fast_exp2(-kLog2E * activation.alpha * gate)) * (up + activation.up_offset);
 }
 
 // A lane holds two neighbouring rows of each panel, for two of each eight tokens.

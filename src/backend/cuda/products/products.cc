@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <optional>
 
+#include "backend/cuda/products/block_scaled.h"
 #include "backend/cuda/products/routing.h"
 #include "base/error.h"
 
@@ -39,7 +41,8 @@ MlpDirectory make_directory(const PackedMlp& always, std::span<const PackedMlp> 
                          .routed_width = routed.empty() ? 0 : routed.front().gate.rows,
                          .always = always,
                          .largest_tile_bytes = largest_tile_bytes(std::array{always.gate, always.up, always.down}),
-                         .activation = activation};
+                         .activation = activation,
+                         .routed_shape = common_shape(routed)};
   for (const PackedMlp& mlp : routed) {
     directory.largest_tile_bytes =
         std::max(directory.largest_tile_bytes, largest_tile_bytes(std::array{mlp.gate, mlp.up, mlp.down}));
@@ -137,6 +140,7 @@ struct Products::State {
   Visit* visits = nullptr;
   ExpertTile* tiles = nullptr;
   int* tile_count = nullptr;
+  std::optional<BlockScaledProducts> block_scaled;
 };
 
 Products::Products(const Chip& chip, FastPaths paths, const BackendPlan& plan, Arena& arena)
@@ -157,6 +161,9 @@ Products::Products(const Chip& chip, FastPaths paths, const BackendPlan& plan, A
   state_->visits = arena.allocate<Visit>(most_visits(plan));
   state_->tiles = arena.zeros<ExpertTile>(most_tiles(most_visits(plan), kMaxExperts, ProductKernel::kFewTokens));
   state_->tile_count = arena.allocate<int>(1);
+  if (paths.block_scaled) {
+    state_->block_scaled.emplace(chip, paths, plan, arena, state_->plane_scratch, state_->plane_floats);
+  }
 }
 
 Products::~Products() = default;
@@ -164,6 +171,9 @@ Products::~Products() = default;
 Summands Products::linear(Stream& stream, const StepShape& step, OperandRows in, const PackedMatrix& matrix,
                           FloatRows out) {
   if (step.view.rows == 0) return {out};
+  if (const auto& library = state_->block_scaled; library && library->takes(step, matrix)) {
+    return library->linear(stream, step.view.rows, in, matrix, out);
+  }
   return state_->linear(stream, step.view.rows, in, matrix, out, kMostSplits * knob("FILL", 1));
 }
 
@@ -179,6 +189,11 @@ Summands Products::experts(Stream& stream, const StepShape& step, OperandRows in
   const State& state = *state_;
   const int rows = step.view.rows;
   if (rows == 0) return {out};
+  if (const auto& library = state.block_scaled; library && library->takes(step, layer, chosen)) {
+    return library->experts(stream, rows, in, layer, chosen, weights, out, [&](const MlpDirectory& rest, IndexRows of) {
+      return experts(stream, step, in, rest, of, weights, out);
+    });
+  }
   const int active = chosen.cols;
   const int width = layer.always.gate.rows;
   // A routed tile should mostly hold all of its expert's visits, though some experts get twice their share.

@@ -11,6 +11,13 @@
 
 namespace dunlin::cuda {
 
+struct MlpShape {
+  WeightFormat gated = WeightFormat::kBf16;
+  WeightFormat down = WeightFormat::kBf16;
+  int width = 0;
+  int hidden = 0;
+};
+
 // A layer's MLPs, as kernels find them.
 struct MlpDirectory {
   const PackedMlp* routed = nullptr;  // on the device
@@ -19,6 +26,7 @@ struct MlpDirectory {
   PackedMlp always;  // no rows if there is none
   int largest_tile_bytes = 0;
   GatedActivation activation;
+  MlpShape routed_shape;  // from common_shape()
 };
 
 // Takes `routed.size()` PackedMlp from the arena.

@@ -82,7 +82,8 @@ size_t WeightLoader::device_bytes(int threads) { return kLaneBytes * kLanesPerTh
 PackedMatrix WeightLoader::pack(std::span<const MatrixView> parts) {
   if (parts.size() > kMaxParts) throw std::logic_error("a matrix has too many parts");
   use_device(lanes_->device);
-  PackedMatrix matrix{.cols = parts.front().cols};
+  PackedMatrix matrix{.cols = parts.front().cols,
+                      .input_scale = std::ranges::max(parts, {}, &MatrixView::input_scale).input_scale};
   PackedPart* packed = matrix.parts.data();
   for (const MatrixView& part : parts) {
     const size_t code_bytes = code_bytes_per_row(part.format, part.cols);

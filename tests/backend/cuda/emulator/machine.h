@@ -15,8 +15,8 @@ namespace dunlin::cuda::emulator {
 
 enum class Presence { kUsable, kNoDriver, kOldDriver, kNoGpu };
 
-// Mistakes that the emulator can make on a kernel's behalf, to show that a test would notice them.
-enum class Mistake { kDropBarrier, kDropCopyWait, kDropWgmmaWait, kSwapFragmentWords };
+// Mistakes that the emulator can make on a kernel's or the library's behalf, to show that a test would notice them.
+enum class Mistake { kDropBarrier, kDropCopyWait, kDropWgmmaWait, kSwapFragmentWords, kMisreadScales, kRefuseProduct };
 
 struct Machine {
   int architecture = 90;

@@ -15,6 +15,9 @@ constexpr size_t kImageAlignment = 1 << 16;
 #define cast_smem_ptr_to_uint(pointer) (reinterpret_cast<uintptr_t>(pointer) % kImageAlignment)
 
 #include <cute/tensor.hpp>
+#include <cutlass/detail/sm100_blockscaled_layout.hpp>
+
+#include "backend/cuda/library/block_scaled_gemm.h"
 
 // Every place of an operand or a result comes from CuTe's traits. Small integers make the products exact.
 namespace dunlin::cuda::probes {
@@ -150,6 +153,45 @@ TEST_F(Layouts, OfWgmmaAreThoseOfCute) {
   []<size_t... kIndex>(std::index_sequence<kIndex...>) {
     (check_wgmma<kIndex>(), ...);
   }(std::make_index_sequence<kWgmmaForms.size()>());
+}
+
+// Through the pointers that the library gets for the second of two groups, each of several tiles both ways.
+template <WeightFormat kFormat, class Code>
+void check_scaled_rows() {
+  constexpr int kTokens = 300;
+  constexpr int kOutputs = 320;
+  constexpr int kDepth = 3 * kDepthMultiple;
+  using Config = cutlass::detail::Sm1xxBlockScaledConfig<block_cols(kFormat)>;
+  const auto shape = cute::make_shape(kTokens, kOutputs, kDepth, 1);
+  std::vector<uint8_t> bytes(1 << 20);
+  const ScaledRows rows{kFormat, kDepth, bytes.data(), bytes.data()};
+  const std::array<TokenSpan, 2> spans{{{0, 5, 0}, {5, kTokens, kScaleTileRows}}};
+  const GroupedProduct product{rows, rows, {nullptr, kOutputs, 0}, 2, spans.data()};
+  const GroupOperands group(product, 1);
+
+  const auto expect_scales = [&](const auto& layout, const uint8_t* scales, int first_row, int count) {
+    for (int i = 0; i < count * kDepth; i += 7) {
+      ASSERT_EQ(rows.scales + rows.scale_index(first_row + i / kDepth, i % kDepth),
+                scales + layout(i / kDepth, i % kDepth, 0));
+    }
+    EXPECT_EQ(cute::cosize(layout), rows.scale_index(round_up(count, kScaleTileRows), 0));
+  };
+  expect_scales(Config::tile_atom_to_shape_SFA(shape), group.token_scales, spans[1].first_scale_row, kTokens);
+  expect_scales(Config::tile_atom_to_shape_SFB(shape), group.weight_scales, product.first_weight_row(1), kOutputs);
+
+  const auto codes = cute::make_tensor(cute::recast_ptr<const Code>(group.token_codes),
+                                       cute::make_shape(kTokens, kDepth), cute::LayoutRight());
+  for (int code = 0; code < 0x7F; ++code) {
+    const int col = 2 * code + 1;
+    bytes[rows.code_index(spans[1].first + code, col)] = code;
+    EXPECT_EQ(static_cast<float>(Code(codes(code, col))),
+              kFormat == WeightFormat::kMxfp8 ? e4m3_to_float(code) : e2m1_to_float(code >> 4));
+  }
+}
+
+TEST_F(Layouts, OfBlockScaledOperandsAreThoseOfCutlass) {
+  check_scaled_rows<WeightFormat::kMxfp8, cutlass::float_e4m3_t>();
+  check_scaled_rows<WeightFormat::kNvfp4, cutlass::float_e2m1_t>();
 }
 
 }  // namespace
