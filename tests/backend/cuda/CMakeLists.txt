@@ -61,9 +61,12 @@ endfunction()
 
 set_tests_properties(cuda_emulated PROPERTIES ENVIRONMENT "GTEST_FILTER=-*/sm80_*:*/sm90_*:*/sm90wgmma_*:*/sm120_*")
 add_chip(sm90wgmma emulated "")
-add_chip(sm80 emulated full)
+add_chip(sm80 "" full)
 add_chip(sm90 "" full)
 add_chip(sm120 "" full)
+# Under ASan the portable kernels get only these, as a whole chip takes minutes there.
+add_cases(cuda_emulated_sm80_briefly cuda_emulated
+          "*/sm80_linear_*:*/sm80_experts_*:*/sm80_dense_batch_*:*/sm80_sparse_prefill_fp8:*/sm80_sparse_forced_*" emulated)
 set_tests_properties(cuda_mistakes PROPERTIES ENVIRONMENT GTEST_FILTER=*.OnHopper)
 add_cases(cuda_mistakes_on_ampere cuda_mistakes *.OnAmpere full)
 
