@@ -15,7 +15,6 @@ static_assert(kJobReaders <= kThreads, "each lane holds one of its warp's reader
 struct BlockArguments {
   AttendCall call;
   GatherScratch scratch;
-  int streaming;
 };
 
 template <class Kv>
@@ -106,11 +105,7 @@ attend_block(const BlockArguments arguments) {
       const auto word = [&](int tile, int half) { return Kv::pair(sums[tile][2 * half], sums[tile][2 * half + 1]); };
       DUNLIN_UNROLL
       for (int tile = 0; tile < kChannelsAtOnce / 8; tile += 2, out += kWarpSize) {
-        const uint4 words{word(tile, 0), word(tile, 1), word(tile + 1, 0), word(tile + 1, 1)};
-        if (arguments.streaming)
-          store_streaming(out, words);
-        else
-          *out = words;
+        store_streaming(out, {word(tile, 0), word(tile, 1), word(tile + 1, 0), word(tile + 1, 1)});
       }
     }
   }
@@ -123,9 +118,10 @@ struct MergeArguments {
 };
 
 // A block takes a query, and each of its warps 16 channels.
-template <class Kv, int kTogether, int kB>
-DUNLIN_KERNEL(2 * Kv::kDim, kB * 128 / Kv::kDim)
+template <class Kv>
+DUNLIN_KERNEL(2 * Kv::kDim, 512 / Kv::kDim)
 merge_results(const MergeArguments arguments) {
+  constexpr int kTogether = 4;
   let_next_kernel_start();
   const AttendCall& call = arguments.call;
   const int row = block_index().x;
@@ -176,7 +172,7 @@ merge_results(const MergeArguments arguments) {
 }  // namespace
 
 void attend_by_block(Stream& stream, const AttendCall& call, int jobs, const GatherScratch& scratch, bool wgmma) {
-  const BlockArguments arguments{call, scratch, knob("STREAM", 1)};
+  const BlockArguments arguments{call, scratch};
   with_kv_type(call.cache, [&]<class Kv>(Kv) {
     launch(stream, wgmma ? attend_block<Kv, true> : attend_block<Kv, false>,
            {{jobs}, kThreads, sizeof(BlockShared<Kv>)}, arguments);
@@ -186,8 +182,7 @@ void attend_by_block(Stream& stream, const AttendCall& call, int jobs, const Gat
 void merge_block_results(Stream& stream, const AttendCall& call, const Spans& spans, const GatherScratch& scratch) {
   const MergeArguments arguments{call, spans, scratch};
   with_kv_type(call.cache, [&]<class Kv>(Kv) {
-    launch(stream, knob("MERGE", 0) ? merge_results<Kv, 4, 4> : merge_results<Kv, 8, 2>,
-           {{spans.jobs, call.groups.units}, 2 * Kv::kDim}, arguments);
+    launch(stream, merge_results<Kv>, {{spans.jobs, call.groups.units}, 2 * Kv::kDim}, arguments);
   });
 }
 

@@ -11,14 +11,14 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kRoundTokens = kWarps * kSliceTokens;
 constexpr int kBlockRounds = kPageTokens / kRoundTokens;
-constexpr int kNearPages = 2048;
+constexpr int kNearPages = 2048;      // a longer page table stays in global memory
+constexpr int kPrefetchedBlocks = 2;  // while earlier kernels run
 
 struct RowArguments {
   AttendCall call;
   PartMerge merge;
   int pieces;       // for the device to deal among the rows
   int even_pieces;  // or, if not 0, of each row
-  int piece_rounds, prefetched, near;
 };
 
 struct RowJob {
@@ -60,7 +60,7 @@ DUNLIN_DEVICE RowJob find_job(const RowArguments& arguments, int index) {
   for (int first = 0; first < step.run_count; first += kWarpSize) {
     const RowRun run = run_at(first);
     const int rounds = rounds_of(run);
-    const int pieces = std::clamp(rounds * arguments.pieces / all_rounds, 1, divide_up(rounds, arguments.piece_rounds));
+    const int pieces = std::clamp(rounds * arguments.pieces / all_rounds, 1, rounds);
     const int split_rows = pieces > 1 ? run.rows : 0;
     const int jobs = kMerging ? split_rows : run.rows * pieces;
     const int jobs_end = running_sum(jobs);
@@ -123,8 +123,7 @@ attend_row(const RowArguments arguments) {
 
   // A split row has little work, so each trip to memory counts: its page table comes before its choice of blocks.
   const int* pages = call.step.pages(job.place.slot);
-  if (const int own = job.place.position / kPageTokens;
-      arguments.near && selects && job.pieces > 1 && own < kNearPages) {
+  if (const int own = job.place.position / kPageTokens; selects && job.pieces > 1 && own < kNearPages) {
     DUNLIN_UNROLL
     for (int first = 0; first < kNearPages; first += kThreads) {
       if (first + thread_index() <= own) shared.pages[first + thread_index()] = pages[first + thread_index()];
@@ -140,7 +139,7 @@ attend_row(const RowArguments arguments) {
   };
   if (!selects) {
     find_pages(first_rank);
-    if (thread_index() < std::min(end_rank - first_rank, arguments.prefetched)) {
+    if (thread_index() < std::min(end_rank - first_rank, int{kPrefetchedBlocks})) {
       prefetch_to_l2(call.cache.keys(page, kv_head), 2 * Kv::kBlockBytes);
     }
   }
@@ -181,8 +180,9 @@ attend_row(const RowArguments arguments) {
   for (int i = 0; i < Shared::kStages; ++i) copy_round(first_round + i);
 
   DUNLIN_UNROLL
-  for (int i = 0; i < kQuads; ++i)
+  for (int i = 0; i < kQuads; ++i) {
     store_query_channels<Kv>(shared.queries[own_head], channel + i * kQuadStride, quads[i]);
+  }
   sync_block();
   Fragment queries[Kv::kDim / 16];
   DUNLIN_UNROLL
@@ -245,15 +245,10 @@ DUNLIN_KERNEL(PartMerge::kThreads, 6) merge_row_parts(const RowArguments argumen
 }  // namespace
 
 void attend_by_row(Stream& stream, const AttendCall& call, int rows, int pieces, Parts parts) {
-  const int piece_rounds = knob("ROUNDS", 1);
   // Sparse rows are never very long, so they can be split alike, or not at all, which saves the merge.
   const bool even = call.step.run_count == call.step.rows && (call.top_blocks > 0 || pieces < 2);
-  const int even_pieces =
-      even ? std::max(std::min(pieces / rows, call.top_blocks * kBlockRounds / piece_rounds), 1) : 0;
-  const RowArguments arguments{call,           {parts, even ? even_pieces : pieces / rows},
-                               pieces,         even_pieces,
-                               piece_rounds,   knob("PREFETCH", 2),
-                               knob("NEAR", 1)};
+  const int even_pieces = even ? std::max(std::min(pieces / rows, call.top_blocks * kBlockRounds), 1) : 0;
+  const RowArguments arguments{call, {parts, even ? even_pieces : pieces / rows}, pieces, even_pieces};
   // A row whose share is less than one piece has a job too.
   const int jobs = even ? rows * even_pieces : std::max(pieces, 1) + rows - 1;
   const int split_rows = even ? (even_pieces > 1 ? rows : 0) : std::min(rows, pieces / 2);

@@ -12,7 +12,9 @@ constexpr int kLoaderRegisters = 32;
 constexpr int kGroupRegisters = 160;
 constexpr unsigned kSlots = 4;  // keys and values alternate
 constexpr unsigned kRawSlots = 2;
-constexpr int kLoaderBarrier = 1 + kGroups;
+constexpr int kFirstQueryBarrier = 1;
+constexpr int kFirstTurnBarrier = kFirstQueryBarrier + kGroups;
+constexpr int kLoaderBarrier = kFirstTurnBarrier + kGroups;
 
 template <class Kv>
 using HopperJob = DenseJob<Kv, kHopperTilePairs>;
@@ -38,18 +40,18 @@ DUNLIN_DEVICE void fill_ring(HopperShared<Kv>& shared, const HopperJob<Kv>& job)
     copy_raw(keys, 0);
     copy_raw(keys, 1);
   }
-  unsigned turn = 0;
+  unsigned filling = 0;
   DUNLIN_NO_UNROLL
   for (int block = job.first_block; block < job.end_block; ++block) {
     const bool more = block + 1 < job.end_block;
     const uint8_t* next_keys = job.keys(more ? block + 1 : block);
     DUNLIN_NO_UNROLL
-    for (int part = 0; part < 2; ++part, ++turn) {
-      Tile<Kv>& tile = shared.ring[turn % kSlots];
+    for (int part = 0; part < 2; ++part, ++filling) {
+      Tile<Kv>& tile = shared.ring[filling % kSlots];
       const int tokens = job.tokens_from(block);
-      wait_for_phase(shared.emptied[turn % kSlots], (turn / kSlots + 1) % 2);
+      wait_for_phase(shared.emptied[filling % kSlots], (filling / kSlots + 1) % 2);
       if constexpr (Kv::kFp8) {
-        wait_for_phase(shared.landed[part], turn / kRawSlots % 2);
+        wait_for_phase(shared.landed[part], filling / kRawSlots % 2);
         constexpr int kTogether = 4;
         DUNLIN_NO_UNROLL
         for (int first = 0; first < Share::kCount; first += kTogether) {
@@ -73,7 +75,7 @@ DUNLIN_DEVICE void fill_ring(HopperShared<Kv>& shared, const HopperJob<Kv>& job)
       }
       fence_async_proxy();
       sync_threads(kLoaderBarrier, kWarpgroupSize);
-      if (leader) arrive(shared.filled[turn % kSlots]);
+      if (leader) arrive(shared.filled[filling % kSlots]);
       if (Kv::kFp8 && leader && more) copy_raw(next_keys, part);
     }
     keys = next_keys;
@@ -94,31 +96,32 @@ DUNLIN_DEVICE void load_queries(Tile<Kv, kGroupPairs>& tile, const HopperJob<Kv>
         Kv::pair(low.x, low.y), Kv::pair(low.z, low.w), Kv::pair(high.x, high.y), Kv::pair(high.z, high.w)};
   }
   fence_async_proxy();
-  sync_threads(1 + group, kWarpgroupSize);
+  sync_threads(kFirstQueryBarrier + group, kWarpgroupSize);
 }
 
-template <class Kv, int kVariant>
+template <class Kv>
 DUNLIN_DEVICE void multiply(HopperShared<Kv>& shared, const HopperJob<Kv>& job, const DenseArguments& arguments,
                             int group) {
   load_queries(shared.queries[group], job, group);
   const uint64_t queries = swizzled_tile(shared.queries[group].bytes);
-  const auto release = [&](unsigned turn) {
+  const auto release = [&](unsigned filling) {
     sync_warp();
-    if (lane_index() == 0) arrive(shared.emptied[turn % kSlots]);
+    if (lane_index() == 0) arrive(shared.emptied[filling % kSlots]);
   };
-  const bool ordered = kVariant > 0 && job.pairs > 2 * kGroupPairs;
-  const int next = group == kGroups - 1 ? 0 : group + 1;
-  if (ordered && group == kGroups - 1) arrive_threads(5, 2 * kWarpgroupSize);
+  // The groups start their scores in turn, which keeps their softmaxes apart.
+  const bool in_turn = job.pairs > (kGroups - 1) * kGroupPairs;
+  const int next = (group + 1) % kGroups;
+  const auto pass_turn = [&] { arrive_threads(kFirstTurnBarrier + next, 2 * kWarpgroupSize); };
+  if (in_turn && next == 0) pass_turn();
   Softmax softmax;
   Sums sums[Kv::kDim / 8] = {};
-  unsigned turn = 0;
+  unsigned filling = 0;
   DUNLIN_NO_UNROLL
-  for (int block = job.first_block; block < job.end_block; ++block, turn += 2) {
+  for (int block = job.first_block; block < job.end_block; ++block, filling += 2) {
     Sums scores[kScoreTiles];
-    const uint64_t keys = swizzled_tile(shared.ring[turn % kSlots].bytes);
-    wait_for_phase(shared.filled[turn % kSlots], turn / kSlots % 2);
-    const bool pass_on = ordered && (next > 0 || block + 1 < job.end_block);
-    if (ordered) sync_threads(5 + group, 2 * kWarpgroupSize);
+    const uint64_t keys = swizzled_tile(shared.ring[filling % kSlots].bytes);
+    wait_for_phase(shared.filled[filling % kSlots], filling / kSlots % 2);
+    if (in_turn) sync_threads(kFirstTurnBarrier + group, 2 * kWarpgroupSize);
     begin_wgmma();
     DUNLIN_UNROLL
     for (int step = 0; step < Kv::kDim / 16; ++step) {
@@ -126,24 +129,23 @@ DUNLIN_DEVICE void multiply(HopperShared<Kv>& shared, const HopperJob<Kv>& job, 
                                     keys + Tile<Kv>::descriptor_step(step), step > 0);
     }
     commit_wgmma();
-    if (kVariant == 2 && pass_on) arrive_threads(5 + next, 2 * kWarpgroupSize);
+    if (in_turn && (next > 0 || block + 1 < job.end_block)) pass_turn();
     wait_for_wgmma<0>();
     pin_all(scores);
-    if (kVariant == 1 && pass_on) arrive_threads(5 + next, 2 * kWarpgroupSize);
-    release(turn);
+    release(filling);
 
     job.mask(scores, block);
     Fragment weights[kScoreTiles / 2];
     softmax.weigh<Kv>(scores, arguments.call.score_scale, weights);
     softmax.rescale(sums);
-    wait_for_phase(shared.filled[(turn + 1) % kSlots], turn / kSlots % 2);
-    add_tile<Kv, true>(sums, weights, shared.ring[(turn + 1) % kSlots]);
-    release(turn + 1);
+    wait_for_phase(shared.filled[(filling + 1) % kSlots], filling / kSlots % 2);
+    add_tile<Kv, true>(sums, weights, shared.ring[(filling + 1) % kSlots]);
+    release(filling + 1);
   }
   job.write(sums, softmax, arguments.parts);
 }
 
-template <class Kv, int kVariant>
+template <class Kv>
 DUNLIN_KERNEL(kThreads, 1)
 attend_tile_on_hopper(const DenseArguments arguments) {
   if (!has_wgmma()) return;
@@ -163,7 +165,7 @@ attend_tile_on_hopper(const DenseArguments arguments) {
     fill_ring(shared, job);
   } else {
     claim_registers<kGroupRegisters>();
-    if (group < groups) multiply<Kv, kVariant>(shared, job, arguments, group);
+    if (group < groups) multiply(shared, job, arguments, group);
   }
 }
 
@@ -172,11 +174,7 @@ attend_tile_on_hopper(const DenseArguments arguments) {
 void attend_densely_on_hopper(Stream& stream, const AttendCall& call, const Spans& spans, Parts parts) {
   const DenseArguments arguments{call, spans, parts};
   with_kv_type(call.cache, [&]<class Kv>(Kv) {
-    launch(stream,
-           knob("ORDER", 2) == 2 ? attend_tile_on_hopper<Kv, 2>
-           : knob("ORDER", 2)    ? attend_tile_on_hopper<Kv, 1>
-                                 : attend_tile_on_hopper<Kv, 0>,
-           {{spans.jobs}, kThreads, sizeof(HopperShared<Kv>)}, arguments);
+    launch(stream, attend_tile_on_hopper<Kv>, {{spans.jobs}, kThreads, sizeof(HopperShared<Kv>)}, arguments);
   });
 }
 

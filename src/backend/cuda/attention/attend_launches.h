@@ -4,12 +4,7 @@
 #include "backend/cuda/runtime.h"
 
 // The three ways to attend.
-#include <cstdlib>
 namespace dunlin::cuda {
-inline int knob(const char* name, int fallback) {
-  const char* text = getenv(name);
-  return text ? strtol(text, nullptr, 10) : fallback;
-}
 
 // Row by row, for the `rows` rows of the runs that do not share blocks. The device splits their keys into at most
 // `pieces` parts in all, in proportion to their lengths.

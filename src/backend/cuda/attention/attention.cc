@@ -93,19 +93,17 @@ struct Attention::State {
     int jobs = 0;
     const auto flush = [&] {
       if (spans.count == 0) return;
-      const int skip = knob("SKIP", 0);
-      if (!(skip & 1)) sort_queries_by_block(stream, call, spans, gather);
-      if (!(skip & 2)) attend_by_block(stream, call, jobs, gather, wgmma);
-      if (!(skip & 4)) merge_block_results(stream, call, spans, gather);
+      sort_queries_by_block(stream, call, spans, gather);
+      attend_by_block(stream, call, jobs, gather, wgmma);
+      merge_block_results(stream, call, spans, gather);
       spans = {};
       jobs = 0;
     };
-    const int most_rows = std::min(gather_rows, knob("CHUNK", 4096));
     for (const RowRun& run : runs) {
-      const int each = divide_up(run.rows, divide_up(run.rows, most_rows));
+      const int each = divide_up(run.rows, divide_up(run.rows, gather_rows));
       for (int first = 0; first < run.rows; first += each) {
         const int rows = std::min(each, run.rows - first);
-        if (spans.count == Spans::kMost || spans.jobs + rows > most_rows) flush();
+        if (spans.count == Spans::kMost || spans.jobs + rows > gather_rows) flush();
         const Span span{rows_of(run, first, rows), 0, jobs};
         spans.add(span, rows);
         jobs += most_gather_jobs(rows, span.blocks(), call.top_blocks) * groups.units;
@@ -152,7 +150,7 @@ void Attention::attend(Stream& stream, const StepShape& step, const LayerCache& 
     if (dense_rows < run.rows) sparse.push_back(rows_of(run, dense_rows, run.rows - dense_rows));
   }
 
-  if (single_rows > 0) attend_by_row(stream, call, single_rows, state.row_pieces * knob("JOBS", 2) / 2, state.parts);
+  if (single_rows > 0) attend_by_row(stream, call, single_rows, state.row_pieces, state.parts);
   std::ranges::stable_sort(dense, std::greater{}, [](const RowRun& run) { return run.first_position + run.rows; });
   for (size_t first = 0; first < dense.size(); first += Spans::kMost) {
     const size_t count = std::min<size_t>(dense.size() - first, Spans::kMost);
