@@ -1,7 +1,13 @@
 #include "backend/cuda/library/block_scaled_gemm.h"
 
+#include <cuda_runtime_api.h>
+
 #include "backend/cuda/library/cutlass_kernels.h"
 #include "base/error.h"
+
+// The one driver function that CuTe calls directly. The module must load where there is no driver, so it links none.
+// NOLINTNEXTLINE(readability-identifier-naming): the driver's name
+extern "C" [[gnu::visibility("hidden")]] int cuDriverGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 namespace dunlin::cuda {
 
