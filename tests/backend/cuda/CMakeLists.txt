@@ -62,7 +62,7 @@ endfunction()
 set_tests_properties(cuda_emulated PROPERTIES ENVIRONMENT "GTEST_FILTER=-*/sm80_*:*/sm90_*:*/sm90wgmma_*:*/sm120_*")
 add_chip(sm90wgmma emulated "")
 add_chip(sm80 "" full)
-add_chip(sm90 "" full)
+add_chip(sm90 full full)
 add_chip(sm120 "" full)
 # Under ASan the portable kernels get only these, as a whole chip takes minutes there.
 add_cases(cuda_emulated_sm80_briefly cuda_emulated

@@ -76,7 +76,7 @@ struct Queue {
     while (done < end) {
       std::vector<const Launch*> launches;
       while (done + launches.size() < end && std::holds_alternative<Launch>(*waiting[launches.size()])) {
-        launches.push_back(&std::get<Launch>(*waiting[launches.size()]));
+        launches.push_back(std::get_if<Launch>(waiting[launches.size()].get()));
       }
       try {
         if (failure.empty() && launches.empty()) std::get<std::function<void()>> (*waiting.front())();
