@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <vector>
 
@@ -19,6 +20,8 @@ struct BackendOptions {
   int loading_threads = 1;
   // All device memory comes from one allocation of this size. With 0, each object is an allocation of its own.
   uint64_t reserved_bytes = 0;
+  // For checks. Work is dealt to at most this many, so that small inputs make blocks take many turns, as real ones do.
+  int multiprocessors = std::numeric_limits<int>::max();
 };
 
 class DeviceBackend : public Backend {

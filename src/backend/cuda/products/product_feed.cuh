@@ -27,20 +27,21 @@ static_assert(sizeof(Control) <= kControlBytes);
 // A warp's place in the ring of stages.
 class Ring {
  public:
-  DUNLIN_DEVICE explicit Ring(const ProductJob& job)
-      : job_(job), stage_bytes_(stage_bytes(job.stage_tokens, job.weight_tile_bytes)) {}
+  DUNLIN_DEVICE explicit Ring(const ProductJob& job) : job_(job) {}
 
   DUNLIN_DEVICE Control& control() const { return *shared_memory<Control>(); }
   DUNLIN_DEVICE int stage() const { return stage_; }
   DUNLIN_DEVICE Barrier& filled() const { return control().filled[stage_]; }
   DUNLIN_DEVICE ItemHeader& header() const { return control().headers[stage_]; }
-  DUNLIN_DEVICE uint8_t* tokens() const { return shared_memory<uint8_t>() + kControlBytes + stage_ * stage_bytes_; }
-  DUNLIN_DEVICE uint8_t* weights(int panel) const {
-    return tokens() + job_.stage_tokens * kTokenBytes + panel * job_.weight_tile_bytes;
+  DUNLIN_DEVICE uint8_t* tokens() const { return shared_memory<uint8_t>() + kControlBytes + stage_ * job_.stage_bytes; }
+  DUNLIN_DEVICE int weights_offset(int panel) const {
+    return job_.stage_tokens * kTokenBytes + panel * job_.weight_tile_bytes;
   }
+  DUNLIN_DEVICE uint8_t* weights(int panel) const { return tokens() + weights_offset(panel); }
 
   DUNLIN_DEVICE void wait_until_filled() const { wait_for_phase(filled(), parity_); }
   DUNLIN_DEVICE void wait_until_emptied() const { wait_for_phase(control().emptied[stage_], parity_ ^ 1); }
+  // Call it only after using what was read: a bulk copy could overtake a read that is still on its way.
   DUNLIN_DEVICE void release(int stage) const {
     sync_warp();
     if (lane_index() == 0) arrive(control().emptied[stage]);
@@ -55,7 +56,6 @@ class Ring {
 
  private:
   const ProductJob& job_;
-  int stage_bytes_;
   int stage_ = 0;
   int parity_ = 0;
 };

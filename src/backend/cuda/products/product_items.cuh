@@ -4,8 +4,11 @@
 #include "backend/cuda/products/product_job.h"
 
 // How a product is dealt to blocks: each takes every grid_size()-th item, the common ones first. Neighbouring items
-// share their tokens, and run at the same time.
+// run at the same time, so they are ordered to share both tokens and weights in the L2 cache.
 namespace dunlin::cuda {
+
+// Tiles of tokens that pass over a common matrix together.
+constexpr int kTilesTogether = 8;
 
 struct Item {
   bool routed = false;
@@ -27,7 +30,7 @@ struct Panel {
 DUNLIN_DEVICE int common_items(const ProductJob& job) { return job.common_tiles * job.common.blocks * job.splits; }
 
 // The tiles come from the kernel just before a gated product, so that one lets the next start only after its wait.
-// The down product can then read them at once.
+// The down product can then read them at once, but only past the L1 cache.
 DUNLIN_DEVICE int count_items(const ProductJob& job) {
   return common_items(job) + (job.tiles == nullptr ? 0 : load_fresh(job.tile_count) * job.routed.blocks * job.splits);
 }
@@ -42,9 +45,13 @@ DUNLIN_DEVICE bool find_item(const ProductJob& job, int index, Item& item) {
   if (item.routed && job.tiles == nullptr) return false;
   if (item.routed) index -= common_items(job);
   const int blocks = item.routed ? job.routed.blocks : job.common.blocks;
-  item.block = index % blocks;
-  item.split = index / blocks % job.splits;
-  item.tile = index / blocks / job.splits;
+  const int together = item.routed ? 1 : kTilesTogether;
+  const int first_tile = index / (together * blocks * job.splits) * together;
+  const int tiles = item.routed ? 1 : std::min(together, job.common_tiles - first_tile);
+  index -= first_tile * blocks * job.splits;
+  item.tile = first_tile + index % tiles;
+  item.block = index / tiles % blocks;
+  item.split = index / tiles / blocks;
   const int col_tiles = divide_up(item.routed ? job.routed.in.cols : job.common.in.cols, kTileCols);
   item.first_col_tile = col_tiles * item.split / job.splits;
   item.col_tiles = col_tiles * (item.split + 1) / job.splits - item.first_col_tile;

@@ -29,10 +29,6 @@ constexpr int token_multiple(ProductKernel kernel) { return kernel == ProductKer
 constexpr int kTokenBytes = 2 * kTileCols;
 constexpr int kControlBytes = 1024;
 
-constexpr int stage_bytes(int tokens, int weight_tile_bytes) {
-  return round_up(tokens * kTokenBytes + kItemPanels * weight_tile_bytes, 1024);
-}
-
 // One row's visit to one routed expert. These are sorted by expert.
 struct alignas(16) Visit {
   int row = 0;
@@ -80,6 +76,7 @@ struct ProductJob {
   int most_tiles = 0;
 
   int stages = 0;
+  int stage_bytes = 0;
   int stage_tokens = 0;
   int weight_tile_bytes = 0;
   int prefetch_tiles = 0;  // of a block's first item, while earlier kernels still run

@@ -25,38 +25,44 @@ struct Share {
   int lane;
 };
 
-DUNLIN_DEVICE std::array<TileReader, 2> readers_of(const ItemHeader& header, const Share& share) {
-  const auto reader = [&](int panel) {
-    const int format = shuffle(int{header.formats[share.first_panel + panel]}, 0);
-    return TileReader(static_cast<WeightFormat>(format), share.strip, share.lane);
+using Formats = std::array<WeightFormat, 2>;
+
+DUNLIN_DEVICE Formats formats_of(const ItemHeader& header, const Share& share) {
+  const auto format = [&](int panel) {
+    return static_cast<WeightFormat>(shuffle(int{header.formats[share.first_panel + panel]}, 0));
   };
-  return {reader(0), reader(1)};
+  return {format(0), format(1)};
 }
 
-// Eight tokens over a tile's columns: two steps in each Fragment.
-DUNLIN_DEVICE std::array<Fragment, 2> load_tokens(const Ring& ring, int lane, int eight) {
-  const uint8_t* lines = ring.tokens() + eight * 8 * kTokenBytes;
-  return {load_matrices(lines + token_offset(lane % 8, lane / 8)),
-          load_matrices(lines + token_offset(lane % 8, 4 + lane / 8))};
+DUNLIN_DEVICE std::array<TileReader, 2> readers_of(const Ring& ring, const Share& share, Formats formats) {
+  return {TileReader(formats[0], ring.weights_offset(share.first_panel), share.strip, share.lane),
+          TileReader(formats[1], ring.weights_offset(share.first_panel + 1), share.strip, share.lane)};
 }
 
 template <int kMost>
-DUNLIN_DEVICE void multiply_with_mma(Ring& ring, const Share& share, int tokens, ItemSums<kMost>& sums) {
-  const auto readers = readers_of(ring.header(), share);
+DUNLIN_DEVICE void run_mma(Ring& ring, const Share& share, Formats formats, int tokens, ItemSums<kMost>& sums) {
+  const auto readers = readers_of(ring, share, formats);
+  const std::array pieces{computed_here(token_offset(share.lane % 8, share.lane / 8)),
+                          computed_here(token_offset(share.lane % 8, 4 + share.lane / 8))};
+  // Two steps in each Fragment.
+  const auto load_tokens = [&](int eight) {
+    const uint8_t* lines = ring.tokens() + eight * 8 * kTokenBytes;
+    return std::array{load_matrices(lines + pieces[0]), load_matrices(lines + pieces[1])};
+  };
   std::array<TileReader::Words, 2> weights{};
   int left = shuffle(ring.header().col_tiles, 0);
   DUNLIN_NO_UNROLL
   do {
     ring.wait_until_filled();
-    readers[0].read(ring.weights(share.first_panel), weights[0]);
-    readers[1].read(ring.weights(share.first_panel + 1), weights[1]);
-    auto inputs = load_tokens(ring, share.lane, 0);
+    readers[0].read(ring.tokens(), weights[0]);
+    readers[1].read(ring.tokens(), weights[1]);
+    auto inputs = load_tokens(0);
     readers[0].decode(weights[0]);
     readers[1].decode(weights[1]);
     DUNLIN_UNROLL
     for (int eight = 0; eight < kMost / 8; ++eight) {
       if (16 * eight == kMost && 8 * eight >= tokens) break;
-      if (eight > 0) inputs = load_tokens(ring, share.lane, eight);
+      if (eight > 0) inputs = load_tokens(eight);
       DUNLIN_UNROLL
       for (int i = 0; i < 2 * kTileSteps; ++i) {
         const int step = i / 2;
@@ -69,6 +75,19 @@ DUNLIN_DEVICE void multiply_with_mma(Ring& ring, const Share& share, int tokens,
   } while (--left > 0);
 }
 
+// With few tokens, instructions run short soon after bandwidth does, so the usual formats get loops of their own.
+template <int kMost>
+DUNLIN_DEVICE void multiply_with_mma(Ring& ring, const Share& share, int tokens, ItemSums<kMost>& sums) {
+  const Formats formats = formats_of(ring.header(), share);
+  if constexpr (kMost == most_tokens(ProductKernel::kFewTokens)) {
+    const auto both = [&](WeightFormat format) { return formats[0] == format && formats[1] == format; };
+    using enum WeightFormat;
+    if (both(kNvfp4)) return run_mma<kMost>(ring, share, {kNvfp4, kNvfp4}, tokens, sums);
+    if (both(kMxfp8)) return run_mma<kMost>(ring, share, {kMxfp8, kMxfp8}, tokens, sums);
+  }
+  run_mma<kMost>(ring, share, formats, tokens, sums);
+}
+
 // Takes the narrowest instruction that holds the tokens. One panel is decoded while the other is multiplied.
 template <int kMost, int kTokens = token_multiple(ProductKernel::kWgmma)>
 DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int tokens, ItemSums<kMost>& sums) {
@@ -76,14 +95,14 @@ DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int token
     constexpr int kWider = kTokens + token_multiple(ProductKernel::kWgmma);
     if (tokens > kTokens) return multiply_with_wgmma<kMost, kWider>(ring, share, tokens, sums);
   }
-  const auto readers = readers_of(ring.header(), share);
+  const auto readers = readers_of(ring, share, formats_of(ring.header(), share));
   const auto pin_sums = [&] {
     DUNLIN_UNROLL
     for (int i = 0; i < kTokens / 4; ++i) pin_registers(sums[i % 2][i / 2]);
   };
   std::array<TileReader::Words, 2> weights{};
   const auto decode = [&](int panel) {
-    readers[panel].read(ring.weights(share.first_panel + panel), weights[panel]);
+    readers[panel].read(ring.tokens(), weights[panel]);
     readers[panel].decode(weights[panel]);
     DUNLIN_UNROLL
     for (Fragment& fragment : weights[panel].chunks) pin_registers(fragment);
@@ -220,7 +239,7 @@ product_kernel(const ProductJob job) {
 void launch_product(Stream& stream, ProductKernel kernel, int blocks, const ProductJob& job) {
   constexpr std::array kKernels{product_kernel<ProductKernel::kFewTokens>, product_kernel<ProductKernel::kManyTokens>,
                                 product_kernel<ProductKernel::kWgmma>};
-  const int shared_bytes = kControlBytes + job.stages * stage_bytes(job.stage_tokens, job.weight_tile_bytes);
+  const int shared_bytes = kControlBytes + job.stages * job.stage_bytes;
   launch(stream, kKernels[static_cast<int>(kernel)], {{blocks}, threads_of(kernel), shared_bytes}, job);
 }
 

@@ -105,7 +105,7 @@ struct Products::State {
   }
 
   void run(Stream& stream, ProductKernel kernel, ProductJob& job) const {
-    const int stage = stage_bytes(job.stage_tokens, job.weight_tile_bytes);
+    const int stage = job.stage_bytes = round_up(job.stage_tokens * kTokenBytes + kItemPanels * job.weight_tile_bytes, 1024);
     // With few tokens a block leaves room for a second one, or for the next kernel to fill its pipeline.
     const int half = knob("HALF", chip.shared_bytes_per_multiprocessor / 2 - 1024 - 4096);
     const bool shares = kernel == ProductKernel::kFewTokens && (half - kControlBytes) / stage >= 3;

@@ -93,18 +93,19 @@ class TileReader {
     std::array<uint32_t, 2> scales;
   };
 
-  DUNLIN_DEVICE TileReader(WeightFormat format, int strip, int lane)
+  // The tile starts `offset` bytes into each stage.
+  DUNLIN_DEVICE TileReader(WeightFormat format, int offset, int strip, int lane)
       : format_(format),
-        codes_(computed_here(code_offset(format, strip, 0, lane))),
-        scales_(computed_here(scale_offset(format, strip, lane))) {}
+        codes_(computed_here(offset + code_offset(format, strip, 0, lane))),
+        scales_(computed_here(offset + scale_offset(format, strip, lane))) {}
 
   // Sets only the words that the format has.
-  DUNLIN_DEVICE void read(const uint8_t* tile, Words& words) const {
+  DUNLIN_DEVICE void read(const uint8_t* stage, Words& words) const {
     DUNLIN_UNROLL
     for (int chunk = 0; chunk < kTileSteps; ++chunk) {
-      if (chunk < chunks_per_lane(format_)) words.chunks[chunk] = load_chunk(tile + codes_, format_, 0, chunk, 0);
+      if (chunk < chunks_per_lane(format_)) words.chunks[chunk] = load_chunk(stage + codes_, format_, 0, chunk, 0);
     }
-    const auto* scales = reinterpret_cast<const uint32_t*>(tile + scales_);
+    const auto* scales = reinterpret_cast<const uint32_t*>(stage + scales_);
     if (format_ != WeightFormat::kBf16) words.scales[0] = scales[0];
     if (format_ == WeightFormat::kNvfp4) words.scales[1] = scales[1];
   }
