@@ -53,6 +53,9 @@ void print(const std::vector<Outcome>& outcomes) {
 bool selftest(const SelftestOptions& options) {
   const ChosenDevice device = choose_device(options.device);
   suite::Checks checks = suite::all_checks();
+  for (const auto& [name, check] : device.gpu ? suite::all_checks() : suite::Checks()) {
+    checks[name + "_crowded"] = std::bind(check, suite::crowded_gpu_subject(*device.gpu, device.paths));
+  }
   if (device.paths.block_scaled) checks.merge(suite::on_trial(*device.gpu, suite::block_scaled_checks()));
   std::erase_if(checks, [&](const auto& check) { return !suite::matches(check.first, options.only); });
   TimingReport timings = options.checks_only ? TimingReport() : TimingReport(device, options.only);

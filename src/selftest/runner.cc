@@ -37,9 +37,18 @@ bool matches(const std::string& name, std::string_view patterns) {
          });
 }
 
-Subject gpu_subject(const Gpu& gpu, cuda::FastPaths paths) {
-  return {[=](const BackendPlan& plan) { return gpu.module->make_backend(gpu.index, plan, {.paths = paths}); },
-          kBf16Roundoff};
+cuda::BackendOptions options_for_checks(cuda::FastPaths paths) { return {.paths = paths, .largest_graph = 4}; }
+
+static Subject subject_with(const Gpu& gpu, const cuda::BackendOptions& options) {
+  return {[=](const BackendPlan& plan) { return gpu.module->make_backend(gpu.index, plan, options); }, kBf16Roundoff};
+}
+
+Subject gpu_subject(const Gpu& gpu, cuda::FastPaths paths) { return subject_with(gpu, options_for_checks(paths)); }
+
+Subject crowded_gpu_subject(const Gpu& gpu, cuda::FastPaths paths) {
+  cuda::BackendOptions options = options_for_checks(paths);
+  options.multiprocessors = 4;
+  return subject_with(gpu, options);
 }
 
 Subject cpu_subject(int threads) {

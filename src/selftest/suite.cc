@@ -6,6 +6,7 @@
 #include "selftest/attention_path_checks.h"
 #include "selftest/expert_checks.h"
 #include "selftest/linear_checks.h"
+#include "selftest/replay_check.h"
 #include "selftest/row_checks.h"
 #include "selftest/sampling_checks.h"
 #include "selftest/selection_checks.h"
@@ -13,7 +14,7 @@
 namespace dunlin::suite {
 
 Checks all_checks() {
-  Checks checks;
+  Checks checks{{"replay", check_replay}};
   for (const auto group : {row_checks, linear_checks, expert_checks, attention_checks, attention_path_checks,
                            selection_checks, sampling_checks})
     checks.merge(group());

@@ -53,6 +53,11 @@ struct Parts {
   uint8_t* pages;
 };
 
+Chip narrowed(Chip chip, const BackendOptions& options) {
+  chip.multiprocessors = std::min(chip.multiprocessors, options.multiprocessors);
+  return chip;
+}
+
 Arena& reserved(Arena& arena, uint64_t bytes) {
   if (bytes > 0) arena.reserve(bytes);
   return arena;
@@ -73,7 +78,7 @@ class CudaBackend final : public DeviceBackend {
   // The calling thread has chosen the device.
   CudaBackend(int device, const BackendPlan& plan, const BackendOptions& options)
       : device_(device),
-        chip_(describe_device(device)),
+        chip_(narrowed(describe_device(device), options)),
         plan_(plan),
         options_(options),
         parts_(chip_, options.paths, plan, reserved(arena_, options.reserved_bytes)),
@@ -412,7 +417,7 @@ std::unique_ptr<DeviceBackend> make_cuda_backend(int device, const BackendPlan& 
 
 uint64_t cuda_backend_bytes(const Chip& chip, const BackendPlan& plan, const BackendOptions& options) {
   Arena arena(Arena::Kind::kCounting);
-  const Parts parts(chip, options.paths, plan, arena);
+  const Parts parts(narrowed(chip, options), options.paths, plan, arena);
   return arena.used_bytes() + WeightLoader::device_bytes(options.loading_threads);
 }
 

@@ -64,6 +64,9 @@ add_chip(sm90wgmma emulated "")
 add_chip(sm80 "" full)
 add_chip(sm90 full full)
 add_chip(sm120 "" full)
+# How work is split depends on the size of the chip.
+add_cases(cuda_emulated_whole_h100 cuda_emulated "*/sm90wgmma_*" full)
+set_tests_properties(cuda_emulated_whole_h100 PROPERTIES ENVIRONMENT DUNLIN_EMULATED_MULTIPROCESSORS=132)
 # Under ASan the portable kernels get only these, as a whole chip takes minutes there.
 add_cases(cuda_emulated_sm80_briefly cuda_emulated
           "*/sm80_linear_*:*/sm80_experts_*:*/sm80_dense_batch_*:*/sm80_sparse_prefill_fp8:*/sm80_sparse_forced_*" emulated)

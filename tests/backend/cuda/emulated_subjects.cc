@@ -4,13 +4,14 @@
 #include "backend/cuda/subjects.h"
 #include "backend/samplers.h"
 #include "selftest/block_scaled_checks.h"
+#include "selftest/runner.h"
 
 namespace dunlin::suite {
 
 Subject emulated_subject(const cuda::emulator::Machine& machine, cuda::FastPaths paths) {
   const auto make = [=](const BackendPlan& plan) {
     cuda::emulator::emulate(machine);
-    return dunlin_cuda_module(cuda::kModuleVersion)->make_backend(0, plan, {.paths = paths});
+    return dunlin_cuda_module(cuda::kModuleVersion)->make_backend(0, plan, options_for_checks(paths));
   };
   return {make, kBf16Roundoff};
 }

@@ -22,7 +22,9 @@ const Gpu& gpu() {
 }  // namespace
 
 std::map<std::string, Subject> cuda_subjects() {
-  return {{"portable", gpu_subject(gpu(), {})}, {"best", gpu_subject(gpu(), fast_paths_of(gpu().chip))}};
+  return {{"portable", gpu_subject(gpu(), {})},
+          {"best", gpu_subject(gpu(), fast_paths_of(gpu().chip))},
+          {"crowded", crowded_gpu_subject(gpu(), fast_paths_of(gpu().chip))}};
 }
 
 std::optional<Subject> block_scaled_subject() {
