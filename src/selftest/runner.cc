@@ -11,6 +11,13 @@
 #include "backend/host/thread_pool.h"
 
 namespace dunlin::suite {
+namespace {
+
+Subject subject_with(const Gpu& gpu, const cuda::BackendOptions& options) {
+  return {[=](const BackendPlan& plan) { return gpu.module->make_backend(gpu.index, plan, options); }, kBf16Roundoff};
+}
+
+}  // namespace
 
 std::vector<Outcome> run_checks(const Checks& checks, const Subject& subject, int threads) {
   std::vector<Outcome> outcomes;
@@ -38,10 +45,6 @@ bool matches(const std::string& name, std::string_view patterns) {
 }
 
 cuda::BackendOptions options_for_checks(cuda::FastPaths paths) { return {.paths = paths, .largest_graph = 4}; }
-
-static Subject subject_with(const Gpu& gpu, const cuda::BackendOptions& options) {
-  return {[=](const BackendPlan& plan) { return gpu.module->make_backend(gpu.index, plan, options); }, kBf16Roundoff};
-}
 
 Subject gpu_subject(const Gpu& gpu, cuda::FastPaths paths) { return subject_with(gpu, options_for_checks(paths)); }
 

@@ -131,10 +131,11 @@ def test_selftest_reports_each_check():
     good = run(*only, "--json", env=EMULATED)
     report = json.loads(good.stdout)
     assert good.returncode == 0 and report["passed"] and report["device"].startswith("cuda")
-    assert [check["name"] for check in report["checks"]] == ["add_norm_narrow", "linear_mixed_formats"]
+    names = [name + ending for name in ("add_norm_narrow", "linear_mixed_formats") for ending in ("", "_crowded")]
+    assert [check["name"] for check in report["checks"]] == names
 
     bad = run(*only, env=FAULTY)
-    assert bad.returncode == 1 and re.search(r"linear_mixed_formats .* FAILED\n1 of 2 checks passed", bad.stdout)
+    assert bad.returncode == 1 and re.search(r"linear_mixed_formats_crowded .* FAILED\n2 of 4 checks passed", bad.stdout)
 
     nothing = dunlin("selftest", "--only", "no_such_check")
     assert nothing.returncode == 1 and "matches nothing" in nothing.stderr

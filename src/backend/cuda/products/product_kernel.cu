@@ -5,9 +5,6 @@
 
 // Weights are the tensor cores' left operand, which they take from registers, so each is decoded once for a whole tile
 // of tokens. Two warpgroups multiply; each has two panels of an item, and each warp one strip of both.
-#ifndef NOFENCE
-#define NOFENCE 0
-#endif
 namespace dunlin::cuda {
 namespace {
 
@@ -118,7 +115,7 @@ DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int token
   };
   int left = shuffle(ring.header().col_tiles, 0);
   pin_sums();
-  if (!NOFENCE) fence_async_proxy();
+  fence_async_proxy();
   decode(0);
   // Nothing is in flight from one turn to the next: with several such loops, ptxas would run out of registers.
   DUNLIN_NO_UNROLL
@@ -129,7 +126,7 @@ DUNLIN_DEVICE void multiply_with_wgmma(Ring& ring, const Share& share, int token
     const int used = ring.stage();
     ring.advance();
     ring.wait_until_filled();
-    if (!NOFENCE) fence_async_proxy();
+    fence_async_proxy();
     wait_for_wgmma<1>();
     decode(0);  // for nothing, if this is the closing stage
     wait_for_wgmma<0>();

@@ -1,7 +1,6 @@
 #include "backend/cuda/products/products.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
 #include "backend/cuda/products/block_scaled.h"
@@ -9,10 +8,6 @@
 #include "base/error.h"
 
 namespace dunlin::cuda {
-int knob(const char* name, int usual) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : usual;
-}
 namespace {
 
 constexpr int kItemRows = kItemPanels * kPanelRows;
@@ -20,6 +15,8 @@ constexpr int kItemRows = kItemPanels * kPanelRows;
 constexpr int kMostSplits = 8;
 // A shorter run of tiles would not pay for its plane.
 constexpr int kLeastSplitTiles = 4;
+// What the system takes of a block's shared memory, and room for the small kernels between two products.
+constexpr int kSpareSharedBytes = 5 * 1024;
 
 int largest_tile_bytes(std::span<const PackedPart> parts) {
   int largest = 0;
@@ -67,7 +64,6 @@ struct Products::State {
   int tile_tokens(ProductKernel kernel, int rows, int blocks) const {
     const int multiple = token_multiple(kernel);
     if (rows <= most_tokens(kernel)) return round_up(rows, multiple);
-    if (int forced = knob("TOKENS", 0)) return std::min(forced, most_tokens(kernel));
     const auto cost = [&](int tokens) {
       return divide_up(divide_up(rows, tokens) * blocks, chip.multiprocessors) * (tokens + multiple);
     };
@@ -96,8 +92,8 @@ struct Products::State {
     const size_t plane = size_t{1} * job.rows * stride;
     const int room = static_cast<int>(std::min<size_t>(plane_floats / (plane * planes), most_splits));
     if (room == 0 && (out == nullptr || planes > 1)) throw std::logic_error("a product is larger than planned");
-    job.splits = std::max(1, std::min({knob("FILL", 1) * chip.multiprocessors / most_items(job), room,
-                                       depth / (kTileCols * kLeastSplitTiles)}));
+    job.splits =
+        std::max(1, std::min({chip.multiprocessors / most_items(job), room, depth / (kTileCols * kLeastSplitTiles)}));
     planes *= job.splits;
     job.out = planes == 1 && out != nullptr ? FloatRows{out, cols, out_stride} : FloatRows{plane_scratch, cols, stride};
     job.plane_stride = plane;
@@ -105,16 +101,17 @@ struct Products::State {
   }
 
   void run(Stream& stream, ProductKernel kernel, ProductJob& job) const {
-    const int stage = job.stage_bytes = round_up(job.stage_tokens * kTokenBytes + kItemPanels * job.weight_tile_bytes, 1024);
+    const int stage = job.stage_bytes =
+        round_up(job.stage_tokens * kTokenBytes + kItemPanels * job.weight_tile_bytes, 1024);
     // With few tokens a block leaves room for a second one, or for the next kernel to fill its pipeline.
-    const int half = knob("HALF", chip.shared_bytes_per_multiprocessor / 2 - 1024 - 4096);
+    const int half = chip.shared_bytes_per_multiprocessor / 2 - kSpareSharedBytes;
     const bool shares = kernel == ProductKernel::kFewTokens && (half - kControlBytes) / stage >= 3;
     job.stages = std::min(((shares ? half : chip.shared_bytes_per_block) - kControlBytes) / stage, kMaxStages);
-    const int blocks = std::min(most_items(job), chip.multiprocessors * (shares ? knob("PER_SM", 2) : 1));
+    const int blocks = std::min(most_items(job), chip.multiprocessors * (shares ? 2 : 1));
+    // Memory would idle through the small kernels before a product, so it starts to fill a part of the L2 cache.
     const int early_blocks = job.gated ? std::min(blocks, job.common_tiles * job.common.blocks) : blocks;
     if (kernel == ProductKernel::kFewTokens && early_blocks > 0) {
-      job.prefetch_tiles = (knob(job.gated ? "PREFETCH_GATED" : "PREFETCH", 0) << 20) /
-                           (early_blocks * kItemPanels * job.weight_tile_bytes);
+      job.prefetch_tiles = static_cast<int>(chip.l2_bytes / 4) / (early_blocks * kItemPanels * job.weight_tile_bytes);
     }
     launch_product(stream, kernel, blocks, job);
   }
@@ -174,13 +171,13 @@ Summands Products::linear(Stream& stream, const StepShape& step, OperandRows in,
   if (const auto& library = state_->block_scaled; library && library->takes(step, matrix)) {
     return library->linear(stream, step.view.rows, in, matrix, out);
   }
-  return state_->linear(stream, step.view.rows, in, matrix, out, kMostSplits * knob("FILL", 1));
+  return state_->linear(stream, step.view.rows, in, matrix, out, kMostSplits);
 }
 
 void Products::route(Stream& stream, const StepShape& step, OperandRows in, const PackedMatrix& gate, const float* bias,
                      int experts, float scale, IndexRows chosen, FloatRows weights) {
   if (step.view.rows == 0) return;
-  const Summands terms = state_->linear(stream, step.view.rows, in, gate, {}, knob("ROUTER_SPLITS", 2 * kMostSplits));
+  const Summands terms = state_->linear(stream, step.view.rows, in, gate, {}, 2 * kMostSplits);
   choose_experts(stream, step.view.rows, {terms, bias, experts, scale, chosen, weights});
 }
 
