@@ -135,7 +135,9 @@ def test_selftest_reports_each_check():
     assert [check["name"] for check in report["checks"]] == names
 
     bad = run(*only, env=FAULTY)
-    assert bad.returncode == 1 and re.search(r"linear_mixed_formats_crowded .* FAILED\n2 of 4 checks passed", bad.stdout)
+    assert bad.returncode == 1 and re.search(
+        r"linear_mixed_formats_crowded .* FAILED\n2 of 4 checks passed", bad.stdout
+    )
 
     nothing = dunlin("selftest", "--only", "no_such_check")
     assert nothing.returncode == 1 and "matches nothing" in nothing.stderr
