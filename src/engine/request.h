@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/sampling.h"
+#include "base/token_constraint.h"
 
 namespace dunlin {
 
@@ -16,6 +18,7 @@ struct Request {
   std::vector<TokenId> prompt;
   SamplingParams sampling;
   int max_tokens = 1;  // 0 only scores the prompt
+  std::shared_ptr<TokenConstraint> constraint;  // of this request alone, or null
 };
 
 enum class FinishReason { kStop, kLength, kError };
