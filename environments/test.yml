@@ -6,6 +6,8 @@ dependencies:
   - python >=3.12,<3.14
   - pytest >=8
   - openai >=2,<3
+  - anthropic >=0.70
+  - jsonschema >=4.20
   - httpx >=0.27
   - numpy >=2
   - pytorch-cpu >=2.6
