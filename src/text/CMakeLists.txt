@@ -1,6 +1,7 @@
 dunlin_library(text
   SOURCES added_tokens.cc bpe.cc chat_template.cc detokenizer.cc nfc.cc regex.cc tokenizer.cc tokenizer_config.cc
           tokenizer_files.cc utf8.cc
+          constraint_compiler.cc
           jinja/access.cc jinja/builtins.cc jinja/evaluator.cc jinja/expression_parser.cc jinja/filters.cc
           jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/print.cc
           jinja/python_strings.cc jinja/value.cc
