@@ -5,4 +5,6 @@ dunlin_library(text
           jinja/access.cc jinja/builtins.cc jinja/evaluator.cc jinja/expression_parser.cc jinja/filters.cc
           jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/print.cc
           jinja/python_strings.cc jinja/value.cc
+          reply_parser.cc reply/json_text.cc reply/m3_arguments.cc reply/m3_reader.cc reply/m3_value.cc
+          reply/qwen3_reader.cc reply/schema.cc
   USES dunlin_base PkgConfig::pcre2 PkgConfig::utf8proc)
