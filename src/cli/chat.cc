@@ -13,7 +13,7 @@
 #include "base/log.h"
 #include "cli/load_model.h"
 #include "cli/terminal.h"
-#include "server/conversation.h"
+#include "server/whole_reply.h"
 
 namespace dunlin {
 namespace {
@@ -73,7 +73,8 @@ struct Transcript {
   Clock::time_point first_token;
   Clock::time_point last_token;
   size_t tokens = 0;
-  std::string text;
+  WholeReply text;
+  bool in_reasoning = false;
   std::optional<FinishReason> finish;
   std::string error;
 
@@ -81,10 +82,25 @@ struct Transcript {
     last_token = Clock::now();
     if (tokens == 0) first_token = last_token;
     tokens += event.tokens.size();
-    text += event.text;
     finish = event.finish;
     error = event.error;
-    std::cout << without_controls(event.text) << std::flush;
+    for (const ReplyDelta& delta : event.deltas) show(delta);
+  }
+
+  // Reasoning goes to stderr, so that a pipe gets only the answer.
+  void show(const ReplyDelta& delta) {
+    text.add(delta);
+    set_reasoning(delta.kind == ReplyDelta::Kind::kReasoning);
+    if (in_reasoning) std::cerr << faint(without_controls(delta.text));
+    if (delta.kind == ReplyDelta::Kind::kContent) std::cout << without_controls(delta.text) << std::flush;
+    if (delta.kind == ReplyDelta::Kind::kCallEnd) {
+      note(fmt::format("the model called {} with {}, but this chat has no tools", text.calls().back().name,
+                       text.calls().back().arguments));
+    }
+  }
+
+  void set_reasoning(bool now) {
+    if (std::exchange(in_reasoning, now) != now) std::cerr << (now ? "[thinking]\n" : "\n[done thinking]\n");
   }
 
   std::string summary() const {
@@ -126,20 +142,20 @@ class Chat {
     note(summary);
     history_.erase(history_.begin(), history_.begin() + forgotten);
     history_.push_back(question);
-    history_.push_back({.role = Role::kAssistant, .texts = {reply.text}});
+    history_.push_back({.role = Role::kAssistant, .texts = {reply.text.content()}});
+    if (!reply.text.reasoning().empty()) history_.back().reasoning = reply.text.reasoning();
   }
 
  private:
   // The prompt, and how many of the oldest messages it leaves out.
-  std::pair<std::vector<TokenId>, ptrdiff_t> fit_context(const Message& question) const {
+  std::pair<std::vector<TokenId>, ptrdiff_t> fit_context(const Message& question) {
     const int context = model_->limits().max_model_len;
     const int room = std::min({kReplyRoom, context / 4, reply_options_.default_max_tokens});
     for (ptrdiff_t forgotten = 0;; forgotten += 2) {
       Conversation conversation{.messages = opening_};
       conversation.messages.insert(conversation.messages.end(), history_.begin() + forgotten, history_.end());
       conversation.messages.push_back(question);
-      auto prompt =
-          model_->tokenizer()->encode(model_->chat_format_for("messages").render(std::move(conversation)), false);
+      auto prompt = model_->prepare_chat(std::move(conversation), reply_options_);
       if (std::ssize(prompt) + room <= context || forgotten == std::ssize(history_))
         return {std::move(prompt), forgotten};
     }
@@ -156,6 +172,7 @@ class Chat {
     while (!transcript.finish && !interrupted) tasks_.run_next(kInterruptPoll);
     reply->cancel();
     tasks_.run_all();
+    transcript.set_reasoning(false);
     std::cout << '\n' << std::flush;
     return transcript;
   }

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "text/reply_syntax.h"
+
 namespace dunlin {
 
 enum class Device { kAuto, kCuda, kCpu, kReference };
@@ -36,6 +38,11 @@ struct EngineOptions {
   std::optional<double> gpu_memory_utilization;
   bool enforce_eager = false;
   std::optional<int> max_cudagraph_capture_size;
+  std::optional<Markup> reasoning_parser;
+  std::optional<Markup> tool_call_parser;
+  bool needs_tool_calls = false;
+  std::string chat_template;       // a file, or the template itself
+  std::string template_variables;  // a JSON object
 };
 
 }  // namespace dunlin

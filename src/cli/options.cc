@@ -29,6 +29,12 @@ const Words<Device> kDevices{
 const Words<LoadFormat> kLoadFormats{
     {"auto", LoadFormat::kAuto}, {"safetensors", LoadFormat::kAuto}, {"dummy", LoadFormat::kDummy}};
 
+// vLLM's names.
+const Words<Markup> kReasoningParsers{
+    {"minimax_m3", Markup::kMiniMaxM3}, {"qwen3", Markup::kQwen3}, {"none", Markup::kNone}};
+const Words<Markup> kToolCallParsers{
+    {"minimax_m3", Markup::kMiniMaxM3}, {"hermes", Markup::kQwen3}, {"none", Markup::kNone}};
+
 template <class Value>
 std::string list_words(const Words<Value>& words) {
   return fmt::to_string(fmt::join(words | std::views::keys, "|"));
@@ -132,6 +138,24 @@ void add_gpu_options(CLI::App& command, EngineOptions& options) {
       ->default_str(std::to_string(kDefaultLargestGraph));
 }
 
+void add_chat_format_options(CLI::App& command, EngineOptions& options) {
+  add_flag(command, "--reasoning-parser", list_words(kReasoningParsers),
+           "The tags around reasoning (default: the model's)",
+           [&](auto& text) { options.reasoning_parser = read_word(text, kReasoningParsers); });
+  add_flag(command, "--chat-template", "FILE", "A Jinja template, or its text, in place of the model's",
+           [&](auto& text) {
+             if (text.empty()) fail("must not be empty");
+             options.chat_template = text;
+           });
+  add_flag(command, "--default-chat-template-kwargs", "JSON",
+           R"(Variables that a request can overrule: '{"thinking_mode": "enabled"}')", [&](auto& text) {
+             if (!Json::parse(text, nullptr, false).is_object()) {
+               fail(R"(must be a JSON object, such as '{{"thinking_mode": "enabled"}}')");
+             }
+             options.template_variables = text;
+           });
+}
+
 void add_engine_options(CLI::App& command, EngineOptions& options) {
   command.add_option("MODEL,--model", options.model, "A checkpoint folder, a Hugging Face id, or builtin:m3-mini")
       ->capture_default_str();
@@ -165,6 +189,7 @@ void add_engine_options(CLI::App& command, EngineOptions& options) {
   add_flag(command, "--attention-config.indexer-kv-dtype", list_words(kCacheTypes), "The same, without JSON",
            [&](auto& text) { options.indexer_kv_dtype = read_word(text, kCacheTypes); });
   add_gpu_options(command, options);
+  add_chat_format_options(command, options);
 }
 
 CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<std::string>& values,
@@ -178,7 +203,7 @@ CLI::Option* add_list(CLI::App& command, const std::string& name, std::vector<st
 
 void add_serve_command(CLI::App& app) {
   const auto options = std::make_shared<ServeOptions>();
-  CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's HTTP API");
+  CLI::App& command = *app.add_subcommand("serve", "Serve a model over OpenAI's and Anthropic's HTTP APIs");
   add_engine_options(command, options->engine);
   add_flag(command, "--host", "ADDRESS", "Where to listen; 0.0.0.0 is every interface", [options](auto& text) {
     if (text.empty()) fail("must not be empty");
@@ -191,6 +216,11 @@ void add_serve_command(CLI::App& app) {
       add_list(command, "--served-model-name", options->served_names, "The model's names in the API (default: MODEL)"),
       add_list(command, "--api-key", options->api_keys, "Keys, one of which a request must bring")};
   command.add_flag("--skip-tokenizer-init", options->skip_tokenizer, "Take and give token ids, with no tokenizer");
+  add_flag(command, "--tool-call-parser", list_words(kToolCallParsers),
+           "The syntax of tool calls; hermes is Qwen3's (default: the model's)",
+           [options](auto& text) { options->engine.tool_call_parser = read_word(text, kToolCallParsers); });
+  command.add_flag("--enable-auto-tool-choice", options->engine.needs_tool_calls,
+                   "Refuse to start unless tool calls can be parsed. Where they can, they always are");
   command.callback([options, lists, &command] {
     for (const CLI::Option* list : lists) {
       if (list->count() > 1 && command.count("MODEL") == 0) {

@@ -74,4 +74,9 @@ std::string without_controls(std::string_view text) {
   return shown;
 }
 
+std::string faint(const std::string& text) {
+  static const bool is_styled = isatty(STDERR_FILENO) && std::getenv("NO_COLOR") == nullptr;
+  return is_styled ? "\x1b[2m" + text + "\x1b[0m" : text;
+}
+
 }  // namespace dunlin

@@ -26,4 +26,7 @@ class LineReader {
 // UTF-8 text less the control characters that a terminal would act on. Tabs and line feeds stay.
 std::string without_controls(std::string_view text);
 
+// Dimmed, if stderr is a terminal and NO_COLOR is not set.
+std::string faint(const std::string& text);
+
 }  // namespace dunlin

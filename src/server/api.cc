@@ -17,16 +17,36 @@
 namespace dunlin {
 namespace {
 
+using ErrorWriter = HttpResponse (*)(const ApiError&);
+
+template <class Action>
+void answering_errors(Responder& client, ErrorWriter write_error, const Action& action) {
+  try {
+    action();
+  } catch (const ApiError& error) {
+    client.respond(write_error(error));
+  } catch (const Error& error) {
+    client.respond(write_error(ApiError(400, error.what())));
+  } catch (const std::exception& error) {
+    log::error("A request failed: {}", error.what());
+    client.respond(write_error(ApiError(500, error.what())));
+  }
+}
+
 struct Call {
   HttpServer& server;
   ServedModel& model;
   IncomingRequest request;
   std::shared_ptr<Responder> client;
+  ErrorWriter write_error;
 
   void respond(std::string json) const { client->respond({.body = std::move(json)}); }
 
+  // Agents send the names of their own makers' models.
+  Json read_body_for_any_model() const { return parse_request_json(request.body); }
+
   Json read_body() const {
-    Json body = parse_request_json(request.body);
+    Json body = read_body_for_any_model();
     const std::string name = Field(body)["model"].string().value_or("");
     if (!name.empty() && std::ranges::count(model.names(), name) == 0) {
       throw ApiError(404,
@@ -72,30 +92,39 @@ void detokenize(const Call& call) {
   call.respond(fmt::format(R"({{"prompt":{}}})", json_quoted(tokenizer.decode(tokens, false))));
 }
 
-void generate(const Call& call, CompletionRequest completion) {
-  const auto answer = std::make_shared<OpenAiAnswer>(std::move(completion), call.model, call.client);
-  const CompletionRequest& request = answer->request();
-  const AnswerShape& shape = request.shape;
+void start(const Call& call, const Generation& generation) {
   // Plain text is written on the event loop, which saves each token a change of thread.
-  const bool is_bulky = shape.echo || shape.token_ids || std::max(shape.logprobs, shape.prompt_logprobs) != kNoLogprobs;
-  const auto run = is_bulky ? &HttpServer::run_on_worker : &HttpServer::run_on_loop;
-  const auto reply = call.model.start(request.prompts, request.options,
+  const auto run = generation.is_bulky ? &HttpServer::run_on_worker : &HttpServer::run_on_loop;
+  const auto reply = call.model.start(generation.prompts, generation.options,
                                       {.schedule = std::bind_front(run, &call.server),
-                                       .on_events = std::bind_front(&OpenAiAnswer::add, answer),
+                                       .on_start = std::bind_front(&AnswerWriter::begin, generation.writer),
+                                       .on_events = std::bind_front(&AnswerWriter::add, generation.writer),
                                        .arrival = call.request.received});
   call.client->on_disconnect([reply] { reply->cancel(); });
-  if (shape.stream) call.client->stream("", false);
 }
 
-void complete(const Call& call) { generate(call, read_completion_request(Field(call.read_body()), call.model)); }
+void generate(const Call& call, Generation generation) {
+  if (!needs_grammar(generation.options.rules, generation.options.syntax)) return start(call, generation);
+  call.server.run_apart([call, generation = std::move(generation)] {
+    answering_errors(*call.client, call.write_error, [&] { start(call, generation); });
+  });
+}
 
-void chat(const Call& call) { generate(call, read_chat_request(Field(call.read_body()), call.model)); }
+void complete(const Call& call) {
+  generate(call,
+           openai_generation(read_completion_request(Field(call.read_body()), call.model), call.model, call.client));
+}
+
+void chat(const Call& call) {
+  generate(call, openai_generation(read_chat_request(Field(call.read_body()), call.model), call.model, call.client));
+}
 
 struct Route {
   std::string_view path;
   std::string_view method;  // empty for any
   void (*handle)(const Call&);
   bool needs_key = true;
+  ErrorWriter write_error = openai_error;
 };
 
 // A POST runs on a worker, and the others on the event loop.
@@ -107,18 +136,9 @@ constexpr std::array kRoutes{
     Route{"/ping", "", health, false},
 };
 
-template <class Action>
-void answering_errors(Responder& client, const Action& action) {
-  try {
-    action();
-  } catch (const ApiError& error) {
-    client.respond(openai_error(error));
-  } catch (const Error& error) {
-    client.respond(openai_error(ApiError(400, error.what())));
-  } catch (const std::exception& error) {
-    log::error("A request failed: {}", error.what());
-    client.respond(openai_error(ApiError(500, error.what())));
-  }
+const Route* find_route(std::string_view path) {
+  const auto route = std::ranges::find(kRoutes, path, &Route::path);
+  return route == kRoutes.end() ? nullptr : &*route;
 }
 
 // Keys are compared by digest, so that the time taken shows neither their bytes nor their length.
@@ -135,7 +155,9 @@ Api::Api(HttpServer& server, const std::vector<std::string>& api_keys) : server_
   server_.start(
       {.request =
            [this](IncomingRequest request, const std::shared_ptr<Responder>& client) {
-             answering_errors(*client, [&] { dispatch(std::move(request), client); });
+             const Route* route = find_route(request.path);
+             answering_errors(*client, route ? route->write_error : openai_error,
+                              [&] { dispatch(std::move(request), client); });
            },
        .bad_request = [](int status, const std::string& message) { return openai_error(ApiError(status, message)); }});
 }
@@ -151,17 +173,22 @@ void Api::check_key(const IncomingRequest& request) const {
   if (key_digests_.empty()) return;
   constexpr std::string_view kScheme = "Bearer ";
   bool known = false;
+  const auto try_key = [&](std::string_view given) {
+    const auto digest = digest_of(given);
+    for (const auto& key : key_digests_) known |= CRYPTO_memcmp(key.data(), digest.data(), digest.size()) == 0;
+  };
   if (strncasecmp(request.authorization.c_str(), kScheme.data(), kScheme.size()) == 0) {
-    const auto given = digest_of(std::string_view(request.authorization).substr(kScheme.size()));
-    for (const auto& key : key_digests_) known |= CRYPTO_memcmp(key.data(), given.data(), given.size()) == 0;
+    try_key(std::string_view(request.authorization).substr(kScheme.size()));
   }
-  if (!known) throw ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`");
+  if (!request.api_key.empty()) try_key(request.api_key);
+  if (!known)
+    throw ApiError(401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`");
 }
 
 void Api::dispatch(IncomingRequest request, const std::shared_ptr<Responder>& client) {
-  const auto route = std::ranges::find(kRoutes, request.path, &Route::path);
-  if (route == kRoutes.end() || route->needs_key) check_key(request);
-  if (route == kRoutes.end()) {
+  const Route* route = find_route(request.path);
+  if (!route || route->needs_key) check_key(request);
+  if (!route) {
     throw ApiError(404, fmt::format("There is no route {:.200}. The routes are {}", request.path,
                                     fmt::join(kRoutes | std::views::transform(&Route::path), ", ")));
   }
@@ -170,10 +197,11 @@ void Api::dispatch(IncomingRequest request, const std::shared_ptr<Responder>& cl
   }
   if (!ready_) throw ApiError(503, "The model is still loading");
 
-  Call call{server_, *model_, std::move(request), client};
+  Call call{server_, *model_, std::move(request), client, route->write_error};
   if (route->method != "POST") return route->handle(call);
-  server_.run_on_worker(
-      [route, call = std::move(call)] { answering_errors(*call.client, [&] { route->handle(call); }); });
+  server_.run_on_worker([route, call = std::move(call)] {
+    answering_errors(*call.client, call.write_error, [&] { route->handle(call); });
+  });
 }
 
 }  // namespace dunlin

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <utility>
 
@@ -19,6 +20,21 @@ class ApiError : public Error {
  private:
   int status_;
   std::string param_;
+};
+
+// A prompt and its reply do not fit. Agents know this error by each protocol's own words, and then shorten their
+// history.
+class ContextOverflow : public ApiError {
+ public:
+  ContextOverflow(const std::string& message, std::string param, size_t needed, int limit)
+      : ApiError(400, message, std::move(param)), needed_(needed), limit_(limit) {}
+
+  size_t needed() const { return needed_; }
+  int limit() const { return limit_; }
+
+ private:
+  size_t needed_;
+  int limit_;
 };
 
 template <class... Args>

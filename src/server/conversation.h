@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "base/json.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "text/reply_rules.h"
+#include "text/reply_syntax.h"
 
 // The one form of a chat. Each protocol, and the terminal, translates into it.
 namespace dunlin {
@@ -27,48 +27,25 @@ struct Message {
   std::optional<std::string> reasoning;
   std::vector<ToolCall> tool_calls;
   std::optional<std::string> tool_call_id;
-};
+  std::optional<std::string> first_image;  // where it stands in the request
 
-struct Tool {
-  std::string name;
-  std::optional<std::string> description;
-  Json parameters;  // a JSON schema, or null
-  std::optional<bool> strict;
+  bool is_instruction() const { return role == Role::kRoot || role == Role::kSystem; }
+
+  // Leaves a note in the image's place.
+  void add_image(const std::string& path);
 };
 
 struct Conversation {
   std::vector<Message> messages;
   std::vector<Tool> tools;
-  bool forbid_tool_calls = false;
+  ReplyRules rules;
   std::optional<ThinkingMode> thinking;
   Json template_variables = Json::object();
   bool add_generation_prompt = true;
   bool continue_final_message = false;
 };
 
-// A chat template, and what it must be given so that no part of a conversation is lost. Safe from any thread.
-class ChatFormat {
- public:
-  ChatFormat(ChatTemplate chat_template, const Tokenizer& tokenizer);
-
-  // Throws an Error if the template refuses the conversation or cannot show its tools.
-  std::string render(Conversation conversation) const;
-
-  // The token that every tool call starts with, where the model has one.
-  std::optional<TokenId> tool_marker() const { return tool_marker_; }
-
- private:
-  std::string join_texts(std::vector<std::string>& texts) const;
-  std::vector<Message> arrange(std::vector<Message> messages) const;
-  Json to_json(Message& message) const;
-
-  ChatTemplate template_;
-  std::optional<TokenId> tool_marker_;
-  bool has_think_tags_;
-  bool knows_root_;
-  bool shows_later_system_;
-  bool shows_tools_;
-  bool joins_parts_;
-};
+// Throws an ApiError for an image in the turn to be answered, or a forced call of no tool. Logs other images.
+void check_answerable(const Conversation& conversation);
 
 }  // namespace dunlin

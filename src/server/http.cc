@@ -33,6 +33,8 @@ constexpr auto kSweepInterval = std::chrono::seconds(5);
 constexpr auto kLingerTime = std::chrono::seconds(5);
 constexpr auto kAcceptRetryDelay = std::chrono::milliseconds(200);
 
+constexpr size_t kThreadsApart = 16;
+
 class Connection;
 
 struct EventLoop {
@@ -60,7 +62,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void respond(const HttpResponse& response) {
     if (streaming_) return close();  // the status has gone out, so only a cut stream can show the failure
-    queue_head(response.status, response.content_type, fmt::format("Content-Length: {}\r\n", response.body.size()));
+    queue_head(response.status, response.content_type,
+               fmt::format("Content-Length: {}\r\n{}", response.body.size(), response.fields));
     if (!head_only_) queued_ += response.body;
     end_answer();
   }
@@ -81,7 +84,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
     } else {
       queued_ += events;
     }
+    last_event_ = Clock::now();
     last ? end_answer() : write();
+  }
+
+  void fill_silence(std::string event) {
+    silence_timer_.expires_at((streaming_ ? last_event_ : Clock::now()) + loop_.limits.silent_time);
+    silence_timer_.async_wait(
+        [weak = weak_from_this(), request = requests_, event = std::move(event)](error_code error) {
+          const auto self = weak.lock();
+          if (error || !self || !self->is_answering(request)) return;
+          if (self->streaming_ && Clock::now() - self->last_event_ >= self->loop_.limits.silent_time)
+            self->stream(event, false);
+          self->fill_silence(event);
+        });
   }
 
   bool is_overdue(Clock::time_point now) const {
@@ -217,6 +233,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool head_only_ = false;
   bool streaming_ = false;
   Task on_disconnect_;
+  Clock::time_point last_event_;
+  asio::steady_timer silence_timer_{loop_.context};
 
   std::string queued_;
   std::string sending_;
@@ -235,6 +253,10 @@ class ConnectionResponder : public Responder {
 
   void stream(std::string events, bool last) override {
     while_answering([events = std::move(events), last](Connection& connection) { connection.stream(events, last); });
+  }
+
+  void fill_silence(std::string event) override {
+    while_answering([event = std::move(event)](Connection& connection) { connection.fill_silence(event); });
   }
 
   void on_disconnect(Task callback) override {
@@ -268,6 +290,7 @@ void Connection::dispatch() {
   loop_.handlers.request({.method = head_only_ ? "GET" : std::string(message.method_string()),
                           .path = std::string(target.substr(0, target.find('?'))),
                           .authorization = message[http::field::authorization],
+                          .api_key = message["x-api-key"],
                           .body = std::move(message.body()),
                           .received = Clock::now()},
                          std::make_shared<ConnectionResponder>(loop_.context, weak_from_this(), ++requests_));
@@ -280,6 +303,7 @@ struct HttpServer::State : EventLoop {
   asio::steady_timer accept_timer{context};
   asio::steady_timer sweep_timer{context};
   asio::thread_pool workers{std::clamp(std::thread::hardware_concurrency() / 4, 2U, 8U)};
+  asio::thread_pool apart{kThreadsApart};
   std::thread thread;
   int port = 0;
 
@@ -351,12 +375,16 @@ void HttpServer::stop() {
     state_->context.stop();
   });
   state_->thread.join();
-  state_->workers.stop();
-  state_->workers.join();
+  for (asio::thread_pool* pool : {&state_->workers, &state_->apart}) {
+    pool->stop();
+    pool->join();
+  }
 }
 
 void HttpServer::run_on_loop(Task task) { asio::post(state_->context, std::move(task)); }
 
 void HttpServer::run_on_worker(Task task) { asio::post(state_->workers, std::move(task)); }
+
+void HttpServer::run_apart(Task task) { asio::post(state_->apart, std::move(task)); }
 
 }  // namespace dunlin

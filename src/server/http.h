@@ -15,12 +15,14 @@ struct HttpLimits {
   size_t unsent_bytes = size_t{16} << 20;  // a stream whose reader falls further behind is dropped
   // For a client that owes us a request, or has stopped reading. Waiting for the model does not count.
   std::chrono::milliseconds idle_time = std::chrono::minutes(10);
+  std::chrono::milliseconds silent_time = std::chrono::seconds(5);
 };
 
 struct IncomingRequest {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
+  std::string api_key;  // the field x-api-key
   std::string body;
   std::chrono::steady_clock::time_point received;
 };
@@ -29,6 +31,7 @@ struct HttpResponse {
   int status = 200;
   std::string body;
   std::string content_type = "application/json";
+  std::string fields;  // more lines for the head, each ending in CRLF
 };
 
 // The way back to one request's client. Every method is safe from any thread and never blocks. Once the answer has
@@ -41,6 +44,9 @@ class Responder {
 
   // Sends server-sent events. The first call also sends the head, even with no events.
   virtual void stream(std::string events, bool last) = 0;
+
+  // Repeats `event` whenever the stream has been silent for HttpLimits::silent_time.
+  virtual void fill_silence(std::string event) = 0;
 
   // `callback` runs on the event loop if the connection closes before the answer ends, or has closed already.
   virtual void on_disconnect(std::function<void()> callback) = 0;
@@ -69,6 +75,8 @@ class HttpServer {
 
   void run_on_loop(Task task);
   void run_on_worker(Task task);
+  // For work that can take seconds, and so must not occupy the workers.
+  void run_apart(Task task);
 
  private:
   struct State;

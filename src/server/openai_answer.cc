@@ -4,11 +4,12 @@
 
 #include <ctime>
 #include <iterator>
-#include <random>
 #include <ranges>
 #include <utility>
 
 #include "base/log.h"
+#include "server/openai_logprobs.h"
+#include "server/openai_message.h"
 
 namespace dunlin {
 namespace {
@@ -25,22 +26,22 @@ std::string_view error_type(int status) {
 
 // The fields that stay the same in every chunk.
 std::string answer_head(const AnswerShape& shape, const std::string& model) {
-  thread_local std::mt19937_64 random(uint64_t{std::random_device()()} << 32 | std::random_device()());
   const char* object = !shape.chat ? "text_completion" : shape.stream ? "chat.completion.chunk" : "chat.completion";
-  return fmt::format(R"("id":"{}-{:016x}{:016x}","object":"{}","created":{},"model":{})",
-                     shape.chat ? "chatcmpl" : "cmpl", random(), random(), object, std::time(nullptr),
-                     json_quoted(model));
+  return fmt::format(R"("id":"{}","object":"{}","created":{},"model":{})",
+                     random_id(shape.chat ? "chatcmpl-" : "cmpl-"), object, std::time(nullptr), json_quoted(model));
 }
 
 // No prompt is served from a cache yet.
-std::string usage_field(size_t prompt_tokens, size_t completion_tokens) {
-  return fmt::format(R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
-                     R"("prompt_tokens_details":{{"cached_tokens":0}}}})",
-                     prompt_tokens, completion_tokens, prompt_tokens + completion_tokens);
+std::string usage_field(size_t prompt_tokens, size_t completion_tokens, size_t reasoning_tokens) {
+  return fmt::format(
+      R"(,"usage":{{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
+      R"("prompt_tokens_details":{{"cached_tokens":0}},"completion_tokens_details":{{"reasoning_tokens":{}}}}})",
+      prompt_tokens, completion_tokens, prompt_tokens + completion_tokens, reasoning_tokens);
 }
 
-std::string finish_fields(const ReplyEvent& event) {
+std::string finish_fields(const ReplyEvent& event, bool has_called) {
   const char* finish = !event.finish ? "null" : event.finish == FinishReason::kStop ? R"("stop")" : R"("length")";
+  if (has_called && event.finish == FinishReason::kStop) finish = R"("tool_calls")";
   std::string stop = event.stop_string ? json_quoted(*event.stop_string) : "null";
   if (event.stop_token) stop = std::to_string(*event.stop_token);
   return fmt::format(R"("finish_reason":{},"stop_reason":{})", finish, stop);
@@ -50,13 +51,48 @@ void move_to_end(std::vector<ScoredToken>& from, std::vector<ScoredToken>& to) {
   to.insert(to.end(), std::move_iterator(from.begin()), std::move_iterator(from.end()));
 }
 
-}  // namespace
+class OpenAiAnswer final : public AnswerWriter {
+ public:
+  OpenAiAnswer(CompletionRequest request, const ServedModel& model, std::shared_ptr<Responder> client);
 
-HttpResponse openai_error(const ApiError& error) {
-  return {error.status(), fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":{}}}}})",
-                                      json_quoted(error.what()), error_type(error.status()),
-                                      error.param().empty() ? "null" : json_quoted(error.param()), error.status())};
-}
+  void begin() override {
+    if (shape_.stream) client_->stream("", false);
+  }
+  void add(std::span<ReplyEvent> events, bool last) override;
+
+ private:
+  struct Choice {
+    ReplyEvent unsent;  // all of it, unless streamed; its deltas go to `text`, or straight into chunks
+    WholeReply text;
+    StreamedMessage message;
+    bool started = false;
+    bool has_called = false;
+    size_t generated = 0;
+    size_t reasoning_tokens = 0;
+    size_t text_offset = 0;
+  };
+
+  size_t prompt_of(int choice) const { return choice / request_.options.choices; }
+  void keep(ReplyEvent& event);
+  void send_error(const std::string& message, std::string events);
+  std::string chat_content(const Choice& choice, std::string_view message) const;
+  std::string completion_content(Choice& choice) const;
+  std::string prompt_fields(const Choice& choice) const;
+  std::string choice_json(Choice& choice, std::string_view message) const;
+  std::string take_chunk(Choice& choice, std::string_view message);
+  std::string take_chunks(Choice& choice, std::span<const ReplyDelta> deltas);
+  std::string envelope(std::string_view choices, std::string_view fields) const;
+  std::string total_usage() const;
+  std::string whole_answer();
+
+  const CompletionRequest request_;
+  const AnswerShape& shape_ = request_.shape;
+  const LogprobWriter logprobs_;
+  const bool shows_token_ids_;
+  const std::string head_;
+  const std::shared_ptr<Responder> client_;
+  std::vector<Choice> choices_;
+};
 
 OpenAiAnswer::OpenAiAnswer(CompletionRequest request, const ServedModel& model, std::shared_ptr<Responder> client)
     : request_(std::move(request)),
@@ -71,7 +107,7 @@ void OpenAiAnswer::add(std::span<ReplyEvent> events, bool last) {
   for (ReplyEvent& event : events) {
     if (event.finish == FinishReason::kError) return send_error(event.error, std::move(chunks));
     keep(event);
-    if (shape_.stream) chunks += take_chunk(choices_[event.choice]);
+    if (shape_.stream) chunks += take_chunks(choices_[event.choice], event.deltas);
   }
   if (shape_.stream) {
     if (last && shape_.final_usage) chunks += sse(envelope("", total_usage()));
@@ -85,9 +121,16 @@ void OpenAiAnswer::add(std::span<ReplyEvent> events, bool last) {
 void OpenAiAnswer::keep(ReplyEvent& event) {
   Choice& choice = choices_[event.choice];
   choice.generated += event.tokens.size();
+  choice.reasoning_tokens += event.reasoning_tokens;
+  if (!shape_.reasoning) {
+    std::erase_if(event.deltas, [](const ReplyDelta& delta) { return delta.kind == ReplyDelta::Kind::kReasoning; });
+  }
+  for (const ReplyDelta& delta : event.deltas) {
+    choice.has_called |= delta.kind == ReplyDelta::Kind::kCallEnd;
+    if (!shape_.chat || !shape_.stream) choice.text.add(delta);
+  }
   ReplyEvent& unsent = choice.unsent;
   unsent.choice = event.choice;
-  unsent.text += event.text;
   move_to_end(event.tokens, unsent.tokens);
   move_to_end(event.prompt_tokens, unsent.prompt_tokens);
   unsent.finish = event.finish;
@@ -105,9 +148,9 @@ void OpenAiAnswer::send_error(const std::string& message, std::string events) {
 }
 
 // The role goes with the first token, as benchmark clients time the first chunk.
-std::string OpenAiAnswer::chat_content(const Choice& choice) const {
-  return fmt::format(R"("{}":{{{}"content":{}}},"logprobs":{})", shape_.stream ? "delta" : "message",
-                     choice.started ? "" : R"("role":"assistant",)", json_quoted(choice.unsent.text),
+std::string OpenAiAnswer::chat_content(const Choice& choice, std::string_view message) const {
+  return fmt::format(R"("{}":{{{}{}}},"logprobs":{})", shape_.stream ? "delta" : "message",
+                     choice.started ? "" : R"("role":"assistant",)", message,
                      shape_.logprobs == kNoLogprobs ? "null" : logprobs_.chat(choice.unsent.tokens, shape_.logprobs));
 }
 
@@ -123,7 +166,8 @@ std::string OpenAiAnswer::completion_content(Choice& choice) const {
     logprobs = logprobs_.completion(unscored, tokens, shape_.logprobs, choice.text_offset);
   }
   return fmt::format(R"("text":{},"logprobs":{})",
-                     json_quoted(echoes ? request_.echoed[prompt] + event.text : event.text), logprobs);
+                     json_quoted(echoes ? request_.echoed[prompt] + choice.text.content() : choice.text.content()),
+                     logprobs);
 }
 
 // A completion has these in each choice, and a chat beside its choices.
@@ -140,10 +184,11 @@ std::string OpenAiAnswer::prompt_fields(const Choice& choice) const {
   return fields;
 }
 
-std::string OpenAiAnswer::choice_json(Choice& choice) const {
+std::string OpenAiAnswer::choice_json(Choice& choice, std::string_view message) const {
   const ReplyEvent& event = choice.unsent;
   std::string json = fmt::format(R"({{"index":{},{},{})", event.choice,
-                                 shape_.chat ? chat_content(choice) : completion_content(choice), finish_fields(event));
+                                 shape_.chat ? chat_content(choice, message) : completion_content(choice),
+                                 finish_fields(event, choice.has_called));
   if (shows_token_ids_) {
     json +=
         fmt::format(R"(,"token_ids":[{}])", fmt::join(event.tokens | std::views::transform(&ScoredToken::token), ","));
@@ -153,15 +198,32 @@ std::string OpenAiAnswer::choice_json(Choice& choice) const {
   return json;
 }
 
-std::string OpenAiAnswer::take_chunk(Choice& choice) {
+std::string OpenAiAnswer::take_chunk(Choice& choice, std::string_view message) {
   std::string fields = shape_.chat ? prompt_fields(choice) : "";
   if (shape_.continuous_usage) {
-    fields += usage_field(request_.prompts[prompt_of(choice.unsent.choice)].size(), choice.generated);
+    fields += usage_field(request_.prompts[prompt_of(choice.unsent.choice)].size(), choice.generated,
+                          choice.reasoning_tokens);
   }
-  std::string chunk = sse(envelope(choice_json(choice), fields));
+  std::string chunk = sse(envelope(choice_json(choice, message), fields));
   choice.unsent = {};
+  choice.text = {};
   choice.started = true;
   return chunk;
+}
+
+// One step can cross from reasoning to content to calls. Its tokens and its finish go with the last of those chunks.
+std::string OpenAiAnswer::take_chunks(Choice& choice, std::span<const ReplyDelta> deltas) {
+  if (!shape_.chat) return take_chunk(choice, {});
+  std::vector<std::string> messages = choice.message.add(deltas);
+  if (messages.empty()) messages.emplace_back(R"("content":"")");
+  std::string chunks;
+  ReplyEvent event = std::move(choice.unsent);
+  for (const std::string& message : std::span(messages).first(messages.size() - 1)) {
+    choice.unsent = {.choice = event.choice};
+    chunks += take_chunk(choice, message);
+  }
+  choice.unsent = std::move(event);
+  return chunks + take_chunk(choice, messages.back());
 }
 
 std::string OpenAiAnswer::envelope(std::string_view choices, std::string_view fields) const {
@@ -171,17 +233,45 @@ std::string OpenAiAnswer::envelope(std::string_view choices, std::string_view fi
 std::string OpenAiAnswer::total_usage() const {
   size_t prompt_tokens = 0;
   size_t completion_tokens = 0;
+  size_t reasoning_tokens = 0;
   for (const auto& prompt : request_.prompts) prompt_tokens += prompt.size();
-  for (const Choice& choice : choices_) completion_tokens += choice.generated;
-  return usage_field(prompt_tokens, completion_tokens);
+  for (const Choice& choice : choices_) {
+    completion_tokens += choice.generated;
+    reasoning_tokens += choice.reasoning_tokens;
+  }
+  return usage_field(prompt_tokens, completion_tokens, reasoning_tokens);
 }
 
 std::string OpenAiAnswer::whole_answer() {
   std::vector<std::string> choices;
   choices.reserve(choices_.size());
-  for (Choice& choice : choices_) choices.push_back(choice_json(choice));
+  const ReplySyntax& syntax = request_.options.syntax;
+  const bool is_parsed = syntax.reasoning != Markup::kNone || syntax.calls != Markup::kNone;
+  for (Choice& choice : choices_) {
+    choices.push_back(choice_json(choice, shape_.chat ? message_fields(choice.text, is_parsed) : ""));
+  }
   return envelope(fmt::to_string(fmt::join(choices, ",")),
                   total_usage() + (shape_.chat ? prompt_fields(choices_.front()) : ""));
+}
+
+}  // namespace
+
+HttpResponse openai_error(const ApiError& error) {
+  const bool overflows = dynamic_cast<const ContextOverflow*>(&error) != nullptr;
+  return {error.status(),
+          fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":{}}}}})", json_quoted(error.what()),
+                      error_type(error.status()), error.param().empty() ? "null" : json_quoted(error.param()),
+                      overflows ? R"("context_length_exceeded")" : std::to_string(error.status()))};
+}
+
+Generation openai_generation(CompletionRequest request, const ServedModel& model, std::shared_ptr<Responder> client) {
+  const AnswerShape& shape = request.shape;
+  Generation generation{
+      .prompts = request.prompts,
+      .options = request.options,
+      .is_bulky = shape.echo || shape.token_ids || std::max(shape.logprobs, shape.prompt_logprobs) != kNoLogprobs};
+  generation.writer = std::make_shared<OpenAiAnswer>(std::move(request), model, std::move(client));
+  return generation;
 }
 
 }  // namespace dunlin

@@ -1,11 +1,10 @@
 #include "server/openai_conversation.h"
 
 #include "server/api_error.h"
+#include "server/request_fields.h"
 
 namespace dunlin {
 namespace {
-
-constexpr size_t kMaxItems = 100'000;  // messages, parts of a message, tools, and calls of a message
 
 Role read_role(const Field& field) {
   const std::string role = *field.required().one_of({"system", "developer", "root", "user", "assistant", "tool"});
@@ -15,22 +14,20 @@ Role read_role(const Field& field) {
   return role == "root" ? Role::kRoot : Role::kSystem;
 }
 
-std::string read_part(const Field& part) {
-  if (part.is_string()) return *part.string();
+void read_part(const Field& part, Message& message) {
+  if (part.is_string()) return message.texts.push_back(*part.string());
   const std::string type = *part["type"].required().string();
-  if (type == "refusal") return *part["refusal"].required().string();
-  if (type != "text" && type != "input_text" && type != "output_text") {
+  if (type == "image_url" || type == "image" || type == "input_image") return message.add_image(part.path());
+  if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
     refuse(part.path(), "`{}` has the type {:.40}, but only text is supported yet", part.path(), type);
   }
-  return *part["text"].required().string();
+  message.texts.push_back(*part[type == "refusal" ? "refusal" : "text"].required().string());
 }
 
-std::vector<std::string> read_content(const Field& content) {
-  if (content.is_string()) return {*content.string()};
+void read_content(const Field& content, Message& message) {
+  if (content.is_string()) return read_part(content, message);
   if (content && !content.json().is_array()) content.must_be("a string or a list of parts");
-  std::vector<std::string> texts;
-  for (const Field& part : content.items(kMaxItems)) texts.push_back(read_part(part));
-  return texts;
+  for (const Field& part : content.items(kMaxItems)) read_part(part, message);
 }
 
 // The `function` of a tool or a call.
@@ -39,15 +36,9 @@ Field read_function(const Field& owner) {
   return owner["function"].required();
 }
 
-Json read_arguments(const Field& arguments) {
-  if (!arguments.is_string()) return arguments.object() ? arguments.json() : Json::object();
-  const auto& text = arguments.json().get_ref<const std::string&>();
-  return text.empty() ? Json::object() : parse_request_json(text, arguments.path());
-}
-
 Message read_message(const Field& field) {
-  Message message{
-      .role = read_role(field["role"]), .texts = read_content(field["content"]), .name = field["name"].string()};
+  Message message{.role = read_role(field["role"]), .name = field["name"].string()};
+  read_content(field["content"], message);
   if (message.role == Role::kTool) message.tool_call_id = field["tool_call_id"].string();
   if (message.role != Role::kAssistant) return message;
   message.reasoning = field[field["reasoning"] ? "reasoning" : "reasoning_content"].string();
@@ -70,47 +61,61 @@ Tool read_tool(const Field& field) {
   return tool;
 }
 
-bool read_forbids_calls(const Field& tool_choice) {
-  if (tool_choice &&
-      (tool_choice.json().is_object() || tool_choice.one_of({"auto", "none", "required"}) == "required")) {
-    refuse_unbuilt(tool_choice, "that forces a call");
+void read_tool_choice(const Field& choice, ReplyRules& rules) {
+  if (choice && choice.json().is_object()) {
+    rules.tool_choice = ToolChoice::kRequired;
+    rules.only_tool = read_function(choice)["name"].required().string();
+  } else if (const std::string word = choice.one_of({"auto", "none", "required"}).value_or("auto"); word != "auto") {
+    rules.tool_choice = word == "none" ? ToolChoice::kNone : ToolChoice::kRequired;
   }
-  return tool_choice.string() == "none";
 }
 
-std::optional<ThinkingMode> read_thinking(const Field& body) {
-  const Field variables = body["chat_template_kwargs"];
-  for (const Field& field : {variables["thinking_mode"], body["thinking"]["type"]}) {
-    if (const auto mode = field.one_of({"enabled", "disabled", "adaptive"})) {
-      return mode == "enabled"    ? ThinkingMode::kEnabled
-             : mode == "disabled" ? ThinkingMode::kDisabled
-                                  : ThinkingMode::kAdaptive;
-    }
-  }
-  if (const auto enabled = variables["enable_thinking"].boolean()) {
-    return *enabled ? ThinkingMode::kEnabled : ThinkingMode::kDisabled;
-  }
-  if (body["reasoning_effort"].string() == "none") return ThinkingMode::kDisabled;
-  return std::nullopt;
+ContentFormat read_response_format(const Field& format) {
+  using enum ContentFormat::Kind;
+  if (!format) return {};
+  const std::string type = *format["type"].required().one_of({"text", "json_object", "json_schema", "structural_tag"});
+  if (type == "json_schema") return read_schema_format(format["json_schema"].required()["schema"].required());
+  if (type == "structural_tag") return {kStructuralTag, format.json().dump()};
+  return {type == "text" ? kFree : kJsonObject};
 }
 
-Json read_template_variables(const Field& body) {
-  const Field given = body["chat_template_kwargs"];
-  for (const char* name : {"messages", "tools", "add_generation_prompt", "continue_final_message"}) {
-    if (given[name]) refuse(given[name].path(), "Give `{}` in the request itself, not in `chat_template_kwargs`", name);
+// vLLM's field.
+std::vector<ContentFormat> read_structured_outputs(const Field& field) {
+  using enum ContentFormat::Kind;
+  for (const char* name : {"disable_any_whitespace", "disable_additional_properties"}) {
+    if (field[name].boolean() == true) refuse_unbuilt(field[name]);
   }
-  Json variables = given ? given.json() : Json::object();
-  const auto effort = body["reasoning_effort"].one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
-  if (effort && effort != "none") variables.emplace("reasoning_effort", *effort);
-  if (const Field documents = body["documents"]) variables["documents"] = documents.json();
-  return variables;
+  if (field["whitespace_pattern"]) refuse_unbuilt(field["whitespace_pattern"]);
+  std::vector<ContentFormat> formats;
+  if (field["json"]) formats.push_back(read_schema_format(field["json"]));
+  if (field["json_object"].boolean() == true) formats.push_back({kJsonObject});
+  for (const auto& [name, kind] :
+       {std::pair{"regex", kRegex}, {"grammar", kEbnf}, {"structural_tag", kStructuralTag}}) {
+    if (const auto source = field[name].string()) formats.push_back({kind, *source});
+  }
+  if (const Field choices = field["choice"]) {
+    ContentFormat& format = formats.emplace_back(ContentFormat{kChoice});
+    for (const Field& choice : choices.items(kMaxItems)) format.choices.push_back(*choice.required().string());
+    if (format.choices.empty()) refuse(choices.path(), "`{}` is empty", choices.path());
+  }
+  if (formats.empty() && field && !field.json().empty()) {
+    refuse(field.path(),
+           "`structured_outputs` needs one of json, json_object, regex, choice, grammar and structural_tag");
+  }
+  return formats;
 }
 
 }  // namespace
 
-void refuse_unbuilt(const Field& field, std::string_view when) {
-  refuse(field.path(), "`{}`{}{} is not supported yet, and ignoring it would change the answer", field.path(),
-         when.empty() ? "" : " ", when);
+ContentFormat read_content_format(const Field& body) {
+  std::vector<ContentFormat> formats = read_structured_outputs(body["structured_outputs"]);
+  ContentFormat openai = read_response_format(body["response_format"]);
+  if (formats.empty()) return openai;
+  if (formats.size() > 1 || openai.kind != ContentFormat::Kind::kFree) {
+    refuse("structured_outputs",
+           "`structured_outputs` and `response_format` can give only one constraint between them");
+  }
+  return std::move(formats.front());
 }
 
 Conversation read_conversation(const Field& body) {
@@ -121,9 +126,11 @@ Conversation read_conversation(const Field& body) {
     conversation.messages.push_back(read_message(message));
   if (conversation.messages.empty()) refuse("messages", "`messages` is empty");
   for (const Field& tool : body["tools"].items(kMaxItems)) conversation.tools.push_back(read_tool(tool));
-  conversation.forbid_tool_calls = read_forbids_calls(body["tool_choice"]);
-  conversation.thinking = read_thinking(body);
-  conversation.template_variables = read_template_variables(body);
+  read_tool_choice(body["tool_choice"], conversation.rules);
+  conversation.rules.parallel_calls = body["parallel_tool_calls"].boolean().value_or(true);
+  conversation.rules.content = read_content_format(body);
+  read_thinking(body, body["reasoning_effort"], conversation);
+  if (const Field documents = body["documents"]) conversation.template_variables["documents"] = documents.json();
   conversation.continue_final_message = body["continue_final_message"].boolean().value_or(false);
   conversation.add_generation_prompt =
       body["add_generation_prompt"].boolean().value_or(!conversation.continue_final_message);

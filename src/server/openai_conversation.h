@@ -1,7 +1,5 @@
 #pragma once
 
-#include <string_view>
-
 #include "server/conversation.h"
 #include "server/request_json.h"
 
@@ -10,7 +8,7 @@ namespace dunlin {
 // The messages, tools and thinking mode of an OpenAI chat request. Throws an ApiError for a bad one.
 Conversation read_conversation(const Field& body);
 
-// For what is known but not built. `when` narrows it: "above `n`".
-[[noreturn]] void refuse_unbuilt(const Field& field, std::string_view when = {});
+// Its response_format or structured_outputs, which a completion may have too.
+ContentFormat read_content_format(const Field& body);
 
 }  // namespace dunlin

@@ -17,6 +17,7 @@ struct AnswerShape {
   bool continuous_usage = false;
   int logprobs = kNoLogprobs;
   int prompt_logprobs = kNoLogprobs;
+  bool reasoning = true;
   bool echo = false;
   bool token_ids = false;
   bool tokens_as_ids = false;

@@ -11,7 +11,9 @@ Reply::Reply(Generator& engine, Metrics& metrics, Decoding decoding, ReplyListen
 void Reply::submit(std::vector<Request> requests) {
   try {
     for (Request& request : requests) {
-      Choice choice{.prompt_size = request.prompt.size(), .detokenizer = decoding_.detokenizer};
+      Choice choice{.prompt_size = request.prompt.size()};
+      if (decoding_.detokenizer)
+        choice.text.emplace(*decoding_.detokenizer, decoding_.syntax, decoding_.parallel_calls);
       const int index = static_cast<int>(choices_.size());
       choice.id = engine_.submit(std::move(request), [self = shared_from_this(), index](Update update) {
         std::unique_lock lock(self->mutex_);
@@ -21,6 +23,7 @@ void Reply::submit(std::vector<Request> requests) {
       choices_.push_back(std::move(choice));
       ++open_choices_;
     }
+    if (listener_.on_start) listener_.on_start();
   } catch (...) {
     abandon();
     throw;
@@ -65,7 +68,7 @@ void Reply::drain() {
     if (!event.finish) continue;
     choice.ended = true;
     --open_choices_;
-    if (!update.finish) engine_.cancel(choice.id);  // the engine knows nothing of stop strings
+    if (!update.finish) engine_.cancel(choice.id);  // the engine knows nothing of the text
     if (event.finish == FinishReason::kError) abandon();
   }
   if (!events.empty()) listener_.on_events(events, open_choices_ == 0);
@@ -86,16 +89,16 @@ ReplyEvent Reply::decode(Delivery& delivery) {
     if (!decoding_.show_stop_token) --shown;
   }
 
-  auto& detokenizer = choices_[delivery.choice].detokenizer;
-  if (!detokenizer || event.finish == FinishReason::kError) return event;
-  for (size_t i = 0; i < shown && !detokenizer->stopped_by(); ++i) {
-    event.text += detokenizer->push(event.tokens[i].token);
-    if (detokenizer->stopped_by()) event.tokens.resize(i + 1);
+  auto& text = choices_[delivery.choice].text;
+  if (!text || event.finish == FinishReason::kError) return event;
+  for (size_t i = 0; i < shown && !text->has_ended(); ++i) {
+    event.reasoning_tokens += text->push(event.tokens[i].token, event.deltas);
+    if (text->has_ended()) event.tokens.resize(i + 1);
   }
-  if (event.finish) event.text += detokenizer->finish();
-  if (detokenizer->stopped_by()) {
+  if (event.finish || text->has_ended()) text->finish(event.deltas);
+  if (text->has_ended()) {
     event.finish = FinishReason::kStop;
-    event.stop_string = detokenizer->stopped_by();
+    event.stop_string = text->stop_string();
     event.stop_token.reset();
   }
   return event;

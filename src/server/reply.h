@@ -12,16 +12,17 @@
 
 #include "engine/request.h"
 #include "server/metrics.h"
-#include "text/detokenizer.h"
+#include "server/reply_text.h"
 
 // The one stream of events that a request gives. Each protocol, and the terminal, translates from it.
 namespace dunlin {
 
 // The next piece of one choice. Joined, a choice's events are its whole reply.
 struct ReplyEvent {
-  int choice = 0;  // those of the first prompt come first
-  std::string text;
+  int choice = 0;                  // those of the first prompt come first
+  std::vector<ReplyDelta> deltas;  // a completion has only content
   std::vector<ScoredToken> tokens;
+  int reasoning_tokens = 0;                // of these
   std::vector<ScoredToken> prompt_tokens;  // as in Update
   std::optional<FinishReason> finish;
   std::optional<std::string> stop_string;
@@ -32,6 +33,7 @@ struct ReplyEvent {
 // Where a reply goes. Calls of `on_events` never overlap, and none follows the last, or a cancellation once it is seen.
 struct ReplyListener {
   std::function<void(std::function<void()>)> schedule;  // runs a task soon, on a thread that is not the caller's
+  std::function<void()> on_start;                       // if set, comes first, once every choice is submitted
   std::function<void(std::span<ReplyEvent> events, bool last)> on_events;
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
 };
@@ -41,6 +43,8 @@ class Reply : public std::enable_shared_from_this<Reply> {
  public:
   struct Decoding {
     std::optional<Detokenizer> detokenizer;  // as each choice starts; none gives no text
+    ReplySyntax syntax;
+    bool parallel_calls = true;
     std::vector<TokenId> eos_tokens;
     bool show_stop_token = false;
   };
@@ -59,7 +63,7 @@ class Reply : public std::enable_shared_from_this<Reply> {
   struct Choice {
     RequestId id = 0;
     size_t prompt_size = 0;
-    std::optional<Detokenizer> detokenizer;
+    std::optional<ReplyText> text;
     std::optional<Clock::time_point> last_update;
     bool ended = false;
   };

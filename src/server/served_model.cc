@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "server/api_error.h"
-#include "server/conversation.h"
 
 namespace dunlin {
 namespace {
@@ -25,7 +24,9 @@ ServedModel::ServedModel(ModelCard card, std::unique_ptr<Generator> engine)
       metrics_(card_.names.front(), engine->limits()),
       engine_(std::move(engine)) {
   if (card_.tokenizer) {
-    if (card_.chat_template) chat_format_ = std::make_unique<ChatFormat>(*card_.chat_template, *card_.tokenizer);
+    if (card_.chat_template)
+      chat_format_ = std::make_unique<ChatFormat>(*card_.chat_template, *card_.tokenizer, card_.chat);
+    constraints_ = std::make_unique<ConstraintCompiler>(*card_.tokenizer, limits().vocab_size);
     if (const auto eos = card_.tokenizer->eos_token()) eos_tokens_.push_back(*eos);
   }
   // A model cut down for testing may keep an id that it can never give.
@@ -62,16 +63,33 @@ ReplyOptions ServedModel::default_options() const {
   return options;
 }
 
+std::vector<TokenId> ServedModel::prepare_chat(Conversation conversation, ReplyOptions& options,
+                                               bool add_special_tokens) const {
+  const ChatFormat& format = chat_format_for("messages");
+  check_answerable(conversation);
+  options.rules = conversation.rules;
+  ChatPrompt prompt = format.render(std::move(conversation));
+  options.syntax = std::move(prompt.syntax);
+  if (!options.syntax.tools->empty() && options.rules.tool_choice != ToolChoice::kNone && !format.understands_calls()) {
+    refuse("tools",
+           "The syntax of this model's tool calls is not known. Start the server with --tool-call-parser, whose value "
+           "`none` leaves them in the content");
+  }
+  return tokenizer_for("messages").encode(prompt.text, add_special_tokens);
+}
+
 int ServedModel::reply_budget(size_t prompt_size, const ReplyOptions& options) const {
   if (prompt_size == 0) refuse("prompt", "The prompt is empty");
   const int64_t room = limits().max_model_len - static_cast<int64_t>(prompt_size);
   const int needed = options.max_tokens.value_or(std::max(options.sampling.min_tokens, 1));
   if (needed > room) {
-    refuse(room > 0 ? "max_tokens" : "prompt",
-           "This model's maximum context length is {} tokens, but the request needs {}: {} for the prompt and {} for "
-           "the reply. Shorten the prompt{}",
-           limits().max_model_len, prompt_size + needed, prompt_size, needed,
-           room > 0 ? " or ask for fewer tokens" : "");
+    throw ContextOverflow(
+        fmt::format(
+            "This model's maximum context length is {} tokens, but the request needs {}: {} for the prompt and {} for "
+            "the reply. Shorten the prompt{}",
+            limits().max_model_len, prompt_size + needed, prompt_size, needed,
+            room > 0 ? " or ask for fewer tokens" : ""),
+        room > 0 ? "max_tokens" : "prompt", prompt_size + needed, limits().max_model_len);
   }
   const int budget = options.max_tokens.value_or(static_cast<int>(std::min<int64_t>(options.default_max_tokens, room)));
   if (options.sampling.min_tokens > budget) {
@@ -91,6 +109,15 @@ std::vector<TokenId> ServedModel::stop_tokens(const ReplyOptions& options) const
   return tokens;
 }
 
+ConstraintFactory ServedModel::compile_rules(const ReplyOptions& options,
+                                             const std::vector<TokenId>& stop_tokens) const {
+  if (needs_grammar(options.rules, options.syntax)) {
+    tokenizer_for("response_format");
+    if (options.ignore_eos) refuse("ignore_eos", "`ignore_eos` cannot go with a grammar, which ends the reply");
+  }
+  return constraints_ ? constraints_->compile(options.rules, options.syntax, stop_tokens) : nullptr;
+}
+
 std::shared_ptr<Reply> ServedModel::start(const std::vector<std::vector<TokenId>>& prompts, const ReplyOptions& options,
                                           ReplyListener listener) {
   SamplingParams sampling = options.sampling;
@@ -105,7 +132,14 @@ std::shared_ptr<Reply> ServedModel::start(const std::vector<std::vector<TokenId>
     }
   }
 
-  Reply::Decoding decoding{.eos_tokens = eos_tokens_, .show_stop_token = options.text.include_stop_string};
+  if (const ConstraintFactory constrain = compile_rules(options, sampling.stop_tokens)) {
+    for (Request& request : requests) request.constraint = constrain();
+  }
+
+  Reply::Decoding decoding{.syntax = options.syntax,
+                           .parallel_calls = options.rules.parallel_calls,
+                           .eos_tokens = eos_tokens_,
+                           .show_stop_token = options.text.include_stop_string};
   if (card_.tokenizer) {
     DetokenizerOptions text = options.text;
     text.min_tokens = sampling.min_tokens;

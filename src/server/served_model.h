@@ -9,15 +9,15 @@
 
 #include "checkpoint/config.h"
 #include "engine/request.h"
+#include "server/chat_format.h"
 #include "server/metrics.h"
 #include "server/reply.h"
 #include "text/chat_template.h"
+#include "text/constraint_compiler.h"
 #include "text/detokenizer.h"
 #include "text/tokenizer.h"
 
 namespace dunlin {
-
-class ChatFormat;
 
 // All of a model but its weights.
 struct ModelCard {
@@ -26,6 +26,7 @@ struct ModelCard {
   uint64_t seed = 0;  // of requests that bring none
   std::optional<Tokenizer> tokenizer;
   std::optional<ChatTemplate> chat_template;
+  ChatSettings chat;
 };
 
 struct ReplyOptions {
@@ -36,6 +37,8 @@ struct ReplyOptions {
   int default_max_tokens = INT32_MAX;  // cut to fit
   bool ignore_eos = false;
   DetokenizerOptions text;
+  ReplySyntax syntax;
+  ReplyRules rules;
 };
 
 // A running model, as every front end uses it. Every method is safe from any thread.
@@ -58,16 +61,23 @@ class ServedModel {
   // With the sampling that the model's makers suggest.
   ReplyOptions default_options() const;
 
-  // Throws an Error, and starts nothing, if a prompt is empty or does not fit.
+  // The prompt. Sets the syntax and rules in `options`. Throws an Error for a conversation that cannot be answered.
+  std::vector<TokenId> prepare_chat(Conversation conversation, ReplyOptions& options,
+                                    bool add_special_tokens = false) const;
+
+  // Throws an Error, and starts nothing, if a prompt is empty or a rule is wrong, and a ContextOverflow if a prompt
+  // does not fit. It can take seconds where the options need a grammar.
   std::shared_ptr<Reply> start(const std::vector<std::vector<TokenId>>& prompts, const ReplyOptions& options,
                                ReplyListener listener);
 
  private:
   int reply_budget(size_t prompt_size, const ReplyOptions& options) const;
   std::vector<TokenId> stop_tokens(const ReplyOptions& options) const;
+  ConstraintFactory compile_rules(const ReplyOptions& options, const std::vector<TokenId>& stop_tokens) const;
 
   ModelCard card_;
   std::unique_ptr<const ChatFormat> chat_format_;
+  std::unique_ptr<const ConstraintCompiler> constraints_;
   std::vector<TokenId> eos_tokens_;
   std::atomic<uint64_t> seeds_drawn_ = 0;
   Metrics metrics_;

@@ -121,6 +121,12 @@ ChatTemplate ChatTemplate::from_source(std::string_view source, std::string_view
   return ChatTemplate(std::make_shared<State>(State{.plain = compile(source, name)}));
 }
 
+ChatTemplate ChatTemplate::for_model(const std::filesystem::path& folder, std::string_view source,
+                                     std::string_view name) {
+  return ChatTemplate(std::make_shared<State>(
+      State{.plain = compile(source, name), .named_tokens = read_tokenizer_config(folder).named_tokens}));
+}
+
 ChatTemplate ChatTemplate::builtin() { return from_source(kBuiltinSource, "the built-in chat template"); }
 
 std::string ChatTemplate::render(const Json& variables, bool continue_final_message) const {

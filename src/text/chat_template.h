@@ -21,6 +21,9 @@ class ChatTemplate {
   // `name` stands for the source in errors.
   static ChatTemplate from_source(std::string_view source, std::string_view name);
 
+  // The same, with the bos_token, eos_token and the like of the model in `folder`.
+  static ChatTemplate for_model(const std::filesystem::path& folder, std::string_view source, std::string_view name);
+
   // Goes with Tokenizer::bytes().
   static ChatTemplate builtin();
 

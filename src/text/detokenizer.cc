@@ -31,9 +31,9 @@ Detokenizer::Detokenizer(Tokenizer tokenizer, DetokenizerOptions options)
   for (std::string& stop : options.stop) stops_.emplace_back(std::move(stop));
 }
 
-std::string Detokenizer::push(TokenId token) {
+std::string Detokenizer::push(TokenId token, bool keep_special) {
   ++tokens_;
-  if (stopped_by_ || (skip_special_tokens_ && tokenizer_.is_special(token))) return {};
+  if (stopped_by_ || (skip_special_tokens_ && !keep_special && tokenizer_.is_special(token))) return {};
   unfinished_ += tokenizer_.token_bytes(token);
   const size_t finished = unfinished_.size() - unfinished_utf8_suffix(unfinished_);
   const std::string text = replace_invalid_utf8(std::string_view(unfinished_).substr(0, finished));

@@ -25,8 +25,9 @@ class Detokenizer {
   // Throws an Error for an empty stop string.
   Detokenizer(Tokenizer tokenizer, DetokenizerOptions options);
 
-  // The text that this token releases, often empty. Once stopped, always empty.
-  std::string push(TokenId token);
+  // The text that this token releases, often empty. Once stopped, always empty. `keep_special` overrules
+  // skip_special_tokens.
+  std::string push(TokenId token, bool keep_special = false);
 
   // What was held back. Call it when the reply ends.
   std::string finish();

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,7 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from harness import SHARED, SMALL_MODEL
+from harness import SHARED, SMALL_MODEL, serve
 from text_driver import text_driver
 
 
@@ -28,6 +29,25 @@ def m3_tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("m3_tokenizer")
     subprocess.run([sys.executable, SHARED / "data/chat/build_tokenizer.py", folder], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def rehearsed_folder(tmp_path_factory):
+    """Its `target` is a miniature M3 that recites the dialogues of its expected.json."""
+    if not SHARED.is_dir():
+        pytest.skip("needs ../shared")
+    folder = tmp_path_factory.mktemp("rehearsed")
+    subprocess.run([sys.executable, SHARED / "tools/make_rehearsed.py", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def rehearsed(rehearsed_folder):
+    """A server of that model, called `m3`, with its `dialogues` by name. Send temperature 0."""
+    with serve(rehearsed_folder / "target", "--served-model-name", "m3", "--max-model-len", 4096) as server:
+        dialogues = json.loads((rehearsed_folder / "expected.json").read_text())["dialogues"]
+        server.dialogues = {dialogue["name"]: dialogue for dialogue in dialogues}
+        yield server
 
 
 @pytest.fixture(scope="module")

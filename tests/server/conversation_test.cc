@@ -1,4 +1,4 @@
-#include "server/conversation.h"
+#include "server/chat_format.h"
 
 #include <gmock/gmock.h>
 
@@ -28,7 +28,7 @@ constexpr std::string_view kPicky = R"(
 
 std::string render(std::string_view source, std::string_view body) {
   const ChatFormat format(ChatTemplate::from_source(source, "test"), Tokenizer::bytes());
-  return format.render(read_conversation(Field(parse_request_json(body))));
+  return format.render(read_conversation(Field(parse_request_json(body)))).text;
 }
 
 TEST(Conversation, InstructionsMergeAtTheTopAndStayInPlaceLater) {
