@@ -274,7 +274,7 @@ BAD_EVERYWHERE = [
     ({"truncate_prompt_tokens": 0}, "`truncate_prompt_tokens`"),
     ({"best_of": 2}, "not supported yet"),
     ({"bad_words": ["a"]}, "not supported yet"),
-    ({"response_format": {"type": "json_object"}}, "not supported yet"),
+    ({"response_format": {"type": "xml"}}, "`response_format.type`"),
 ]
 BAD_COMPLETIONS = [
     ({"prompt": None}, "`prompt` is required"),
@@ -299,8 +299,8 @@ BAD_CHATS = [
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
         "not valid JSON",
     ),
-    ({"tool_choice": "required"}, "not supported yet"),
-    ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "not supported yet"),
+    ({"tool_choice": "any"}, "`tool_choice`"),
+    ({"tool_choice": {"type": "function"}}, "`tool_choice.function`"),
     ({"top_logprobs": 2}, "needs `logprobs`"),
     ({"thinking": {"type": "deep"}}, "`thinking.type`"),
     ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),

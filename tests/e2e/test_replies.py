@@ -7,6 +7,7 @@ import openai
 import pytest
 from harness import SHARED, dunlin, serve
 from scripted import NS, scripted, tool_block
+from test_tokenizer import qwen_form
 
 USER = [{"role": "user", "content": "Go on."}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -203,6 +204,27 @@ def test_m31_thinks_when_told_to_although_its_template_ignores_the_mode(m3_token
         choice, _ = ask(flash, False, thinking={"type": "enabled"}, reasoning_effort="high")
         assert flash.turns[0].prompt.endswith("<mm:think>") and "<effort>high" in flash.turns[0].prompt
     assert (choice.message.reasoning, choice.message.content) == ("Hm", "So.")
+
+
+# The parts of Qwen3's template that say how it marks up a reply.
+QWEN_LIKE = """{% if tools %}{{ tools | tojson }}{% endif %}
+{%- for message in messages %}{{ message.content }}{% for call in message.tool_calls or [] %}
+{{- '<tool_call>\\n{"name": "' + call.function.name + '"' }}{% endfor %}{% endfor %}
+{%- if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"""
+
+
+@both_ways
+def test_qwen3s_markup_is_recognised(tmp_path, stream):
+    file, config = qwen_form()
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": QWEN_LIKE}))
+    call = {"name": "wait", "arguments": {"seconds": 3}}
+    with scripted(folder=tmp_path) as qwen:
+        qwen.will_say(f"<think>\nHm\n</think>\n\nSo.\n<tool_call>\n{json.dumps(call)}\n</tool_call>", "Plain.")
+        reply = summary(ask(qwen, stream, tools=TOOLS)[0])
+        assert reply == {"reasoning": "Hm", "content": "So.", "tool_calls": [call], "finish_reason": "tool_calls"}
+        assert summary(ask(qwen, stream, reasoning_effort="none")[0])["content"] == "Plain."
+        assert qwen.turns[1].prompt.endswith("</think>\n\n")
 
 
 def prompt_of(server, **fields):

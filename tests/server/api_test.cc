@@ -43,6 +43,8 @@ TEST(ApiKey, GuardsAllButTheProbes) {
   for (const char* wrong : {"Bearer", "Bearer firs", "Bearer first2", "Basic first", "first"})
     EXPECT_EQ(status_with(wrong), 401);
   for (const char* right : {"Bearer first", "bearer second"}) EXPECT_EQ(status_with(right), 200);
+  EXPECT_EQ(client.get("/v1/models", "X-Api-Key: second\r\n").status, 200);
+  EXPECT_EQ(client.get("/v1/models", "X-Api-Key: secon\r\n").status, 401);
 }
 
 TEST(Defaults, ComeFromTheModelUnlessTheRequestSays) {
