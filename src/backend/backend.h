@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/cache_layout.h"
+#include "backend/row_mask.h"
 #include "backend/step.h"
 #include "base/layer_math.h"
 #include "base/matrix.h"
@@ -143,8 +144,8 @@ class Backend {
   virtual void experts(const Tensor& in, const MlpLayer& layer, const Routing* routing, Tensor& out) = 0;
   // Drops the rows that get no logits, from these tensors and from the rest of the step.
   virtual void keep_output_rows(std::initializer_list<Tensor*> tensors) = 0;
-  // May overwrite the logits.
-  virtual void sample(Tensor& logits) = 0;
+  // May overwrite the logits. A row has at most one mask. Earlier steps may be finished just before this.
+  virtual void sample(Tensor& logits, std::span<const RowMask> masks = {}) = 0;
   // Waits for the oldest unfinished step.
   virtual StepResult finish_step() = 0;
 

@@ -13,8 +13,9 @@ constexpr int kNoLogprobs = -1;
 constexpr int kMaxLogprobs = 20;
 constexpr int kMaxBiasedTokens = 2047;
 
-// vLLM's meanings and order: bias, bans, penalties, temperature, min_p, top_k, top_p. Log-probabilities are the
-// model's own, from before all of these. Whoever fills this in checks the ranges.
+// vLLM's meanings and order: bias, bans, penalties, temperature, min_p, top_k, top_p. The last four see only what a
+// row's mask allows. Log-probabilities are the model's own, from before all of these and the mask. Whoever fills this
+// in checks the ranges.
 struct SamplingParams {
   float temperature = 1;  // 0 is greedy
   float top_p = 1;
@@ -26,7 +27,7 @@ struct SamplingParams {
   uint64_t seed = 0;
   std::vector<std::pair<TokenId, float>> logit_bias;
   int min_tokens = 0;
-  std::vector<TokenId> stop_tokens;  // end the reply; banned until it has min_tokens
+  std::vector<TokenId> stop_tokens;  // end the reply; banned before min_tokens, unless a mask allows no other
   int logprobs = kNoLogprobs;        // how many of the likeliest tokens to list beside each generated one
   int prompt_logprobs = kNoLogprobs;
 };

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "backend/row_mask.h"
 #include "backend/sampling.h"
 #include "base/numbers.h"
 
@@ -13,6 +14,8 @@ namespace dunlin {
 // Far from every real logit, yet finite, also after a subtraction.
 constexpr float kLogitBound = 1e30F;
 constexpr float kBannedLogit = -2 * kLogitBound;
+// Below whatever the model and the settings can make of an allowed token.
+constexpr float kMaskedLogit = std::numeric_limits<float>::lowest();
 // A lighter token is never drawn; all of them together weigh under 2^-22.
 constexpr float kNegligibleWeight = 0x1p-40F;
 
@@ -38,6 +41,14 @@ struct Penalties {
 
 inline bool bans_stop_tokens(const SamplingParams& params, int reply_length) {
   return reply_length < params.min_tokens;
+}
+
+// The ban on stop tokens gives way to such a mask.
+inline bool allows_only_stop_tokens(const RowMask& mask, const SamplingParams& params, int vocabulary) {
+  for (TokenId token = mask.next_allowed(0); token < vocabulary; token = mask.next_allowed(token + 1)) {
+    if (std::ranges::find(params.stop_tokens, token) == params.stop_tokens.end()) return false;
+  }
+  return true;
 }
 
 inline bool adjusts_logits(const SamplingParams& params, int reply_length) {

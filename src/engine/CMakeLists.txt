@@ -1,1 +1,1 @@
-dunlin_library(engine SOURCES engine.cc scheduler.cc USES dunlin_model)
+dunlin_library(engine SOURCES engine.cc scheduler.cc stepper.cc USES dunlin_model)

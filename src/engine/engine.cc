@@ -32,7 +32,7 @@ void check(const Request& request, const EngineLimits& limits) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Executor> executor, const EngineLimits& limits)
-    : limits_(limits), executor_(std::move(executor)), scheduler_(limits), thread_([this] { run(); }) {}
+    : limits_(limits), stepper_(std::move(executor), limits), thread_([this] { run(); }) {}
 
 Engine::~Engine() {
   {
@@ -87,15 +87,15 @@ void Engine::run() {
 
 bool Engine::receive() {
   std::unique_lock lock(mutex_);
-  wake_.wait(lock, [&] { return stopping_ || !scheduler_.idle() || !arrivals_.empty() || !cancellations_.empty(); });
+  wake_.wait(lock, [&] { return stopping_ || !stepper_.idle() || !arrivals_.empty() || !cancellations_.empty(); });
   if (stopping_) return false;
   for (Arrival& arrival : std::exchange(arrivals_, {})) {
     sinks_.emplace(arrival.id, std::move(arrival.sink));
-    scheduler_.add(arrival.id, std::move(arrival.request));
+    stepper_.add(arrival.id, std::move(arrival.request));
   }
   const std::vector<RequestId> cancelled = std::exchange(cancellations_, {});
-  for (const RequestId id : cancelled) scheduler_.cancel(id);
-  stats_ = scheduler_.stats();
+  for (const RequestId id : cancelled) stepper_.cancel(id);
+  stats_ = stepper_.stats();
   // A sink may call back into the engine when it is destroyed.
   lock.unlock();
   for (const RequestId id : cancelled) sinks_.erase(id);
@@ -105,14 +105,11 @@ bool Engine::receive() {
 void Engine::advance() {
   const auto publish_stats = [this] {
     const std::lock_guard lock(mutex_);
-    stats_ = scheduler_.stats();
+    stats_ = stepper_.stats();
   };
-  const std::optional<Step> step = scheduler_.plan();
+  const std::optional<Step> step = stepper_.plan();
   publish_stats();
-  if (step) executor_->launch(*step);
-  if (scheduler_.steps_in_flight() < (step ? executor_->depth() : 1)) return;
-
-  auto updates = scheduler_.complete(executor_->collect());
+  Updates updates = stepper_.run(step);
   publish_stats();
   for (auto& [id, update] : updates) {
     const bool last = update.finish.has_value();

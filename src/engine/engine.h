@@ -8,7 +8,7 @@
 
 #include "engine/executor.h"
 #include "engine/request.h"
-#include "engine/scheduler.h"
+#include "engine/stepper.h"
 
 namespace dunlin {
 
@@ -39,8 +39,7 @@ class Engine final : public Generator {
   const EngineLimits limits_;
 
   // Only the loop's thread touches these.
-  std::unique_ptr<Executor> executor_;
-  Scheduler scheduler_;
+  Stepper stepper_;
   std::unordered_map<RequestId, UpdateSink> sinks_;
 
   mutable std::mutex mutex_;

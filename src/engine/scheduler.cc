@@ -110,8 +110,18 @@ Scheduler::Sequence* Scheduler::find(RequestId id) {
   return nullptr;
 }
 
-std::vector<std::pair<RequestId, Update>> Scheduler::complete(StepResult result) {
-  std::vector<std::pair<RequestId, Update>> updates;
+std::vector<SamplingRow> Scheduler::sampling_rows() const {
+  std::vector<SamplingRow> rows;
+  int row = 0;
+  for (const PlannedOutputs& planned : in_flight_.back()) {
+    row += planned.scores;
+    if (planned.sampled) rows.push_back({planned.id, row++});
+  }
+  return rows;
+}
+
+Updates Scheduler::complete(StepResult result) {
+  Updates updates;
   std::span rest(result);
   for (const PlannedOutputs& planned : in_flight_.front()) {
     const std::span outputs = rest.first(planned.scores + (planned.sampled ? 1 : 0));

@@ -14,6 +14,14 @@
 
 namespace dunlin {
 
+using Updates = std::vector<std::pair<RequestId, Update>>;
+
+// An output row of a step that samples a token for a request.
+struct SamplingRow {
+  RequestId id;
+  int row;
+};
+
 // Decides what each step computes: first a row for every sequence that is decoding, then chunks of prompts, oldest
 // first. When pages run out the newest sequence is preempted, and later recomputed.
 //
@@ -30,8 +38,10 @@ class Scheduler {
 
   // Nothing, if no work can start before a planned step completes.
   std::optional<Step> plan();
+  // Of the newest planned step. A request may have ended since.
+  std::vector<SamplingRow> sampling_rows() const;
   // Takes the result of the oldest planned step.
-  std::vector<std::pair<RequestId, Update>> complete(StepResult result);
+  Updates complete(StepResult result);
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   bool idle() const { return running_.empty() && waiting_.empty() && in_flight_.empty(); }

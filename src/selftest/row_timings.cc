@@ -19,18 +19,21 @@ Timing time_add_norm(const Rig& rig, int rows) {
 }
 
 // Sampling is never part of a graph, so this includes its launches.
-Timing time_sampling(const Rig& rig, int rows, const SamplingParams& sampling) {
+Timing time_sampling(const Rig& rig, int rows, const SamplingParams& sampling, bool masked) {
   constexpr int kTries = 4;
   BackendPlan plan = timed_rows_plan(rig, m3::kHidden);
   plan.vocabulary = m3::kVocabulary;
   const auto backend = rig.make(plan);
   Step step = timed_step(rows);
   for (SlotStart& start : step.starts) start.sampling = sampling;
+  const std::vector<uint32_t> most_tokens(RowMask::words_for(m3::kVocabulary), ~1U);
+  std::vector<RowMask> masks;
+  for (int row = 0; masked && row < rows; ++row) masks.push_back({row, most_tokens});
   double least = INFINITY;
   for (int attempt = 0; attempt < kTries; ++attempt) {
     backend->begin_step(step);
     const auto logits = noise(*backend, rows, m3::kVocabulary, Precision::kFloat32, 3);
-    least = std::min(least, rig.seconds_once(*backend, [&] { backend->sample(*logits); }));
+    least = std::min(least, rig.seconds_once(*backend, [&] { backend->sample(*logits, masks); }));
     backend->finish_step();
   }
   return {least, 4.0 * rows * m3::kVocabulary};
@@ -46,7 +49,10 @@ void add_row_timings(const Rig& rig, Timings& timings) {
       {"greedy", {.temperature = 0}}, {"top_p", {.top_p = 0.95}}, {"top_p_top_k", {.top_p = 0.95, .top_k = 40}}};
   for (const auto& [name, sampling] : samplings) {
     for (const int rows : {1, kLargestTimedBatch}) {
-      timings.emplace_back(fmt::format("sample_{}_{}_rows", name, rows), std::bind(time_sampling, rig, rows, sampling));
+      timings.emplace_back(fmt::format("sample_{}_{}_rows", name, rows),
+                           std::bind(time_sampling, rig, rows, sampling, false));
+      timings.emplace_back(fmt::format("sample_{}_masked_{}_rows", name, rows),
+                           std::bind(time_sampling, rig, rows, sampling, true));
     }
   }
 }

@@ -23,7 +23,35 @@ std::vector<float> random_logits(Random& random, const std::vector<TokenId>& lik
 struct Sequence {
   SamplingParams params;
   bool flat = false;
+  // It has a mask if either is set: of this share of all tokens, and of these.
+  double allowed_share = 0;
+  std::vector<TokenId> allowed;
 };
+
+// The bits past the vocabulary are set, to show that they mean nothing.
+RowMask random_mask(Random& random, const Sequence& sequence, int row, int vocabulary) {
+  constexpr int kScale = 1 << 16;
+  RowMask mask{row, std::vector<uint32_t>(RowMask::words_for(vocabulary))};
+  for (TokenId token = 0; token < std::ssize(mask.words) * RowMask::kWordTokens; ++token) {
+    if (token >= vocabulary || random.between(0, kScale - 1) < sequence.allowed_share * kScale) mask.allow(token);
+  }
+  for (const TokenId token : sequence.allowed) mask.allow(token);
+  return mask;
+}
+
+std::vector<RowMask> random_masks(Random& random, const std::vector<Sequence>& sequences, const Step& step,
+                                  int vocabulary) {
+  std::vector<RowMask> masks;
+  int row = 0;
+  for (const Segment& segment : step.segments) {
+    const Sequence& sequence = sequences[segment.slot];
+    const bool masked = sequence.allowed_share > 0 || !sequence.allowed.empty();
+    for (const int end = row + segment.outputs; row < end; ++row) {
+      if (masked) masks.push_back(random_mask(random, sequence, row, vocabulary));
+    }
+  }
+  return masks;
+}
 
 struct Sampled {
   void add(const StepResult& result) {
@@ -44,7 +72,7 @@ struct Sampled {
 using MakeSequences = std::vector<Sequence> (*)(const std::vector<TokenId>& likely);
 
 // Each sequence resumes with a token of its reply, and gets the same logits in each step, so that penalties tell. A
-// step begins before the one before it is finished.
+// step begins before the one before it is finished. Every third step has no masks.
 Sampled run_sampling(const MakeBackend& make, MakeSequences make_sequences, int vocabulary, int steps) {
   constexpr int kPromptLength = 20;
   Random random(11);
@@ -80,10 +108,12 @@ Sampled run_sampling(const MakeBackend& make, MakeSequences make_sequences, int 
   const auto logits = backend->make_tensor(plan.max_rows, vocabulary);
   Sampled sampled;
   for (int index = 0; index < steps; ++index) {
+    const auto masks = index % 3 == 2 ? std::vector<RowMask>() : random_masks(random, sequences, step, vocabulary);
     backend->begin_step(std::exchange(step, {}));
     backend->write(*logits, index == 0 ? first_logits : later_logits);
-    backend->sample(*logits);
-    if (index > 0) sampled.add(backend->finish_step());
+    if (index > 0 && !masks.empty()) sampled.add(backend->finish_step());  // the engine's order
+    backend->sample(*logits, masks);
+    if (index > 0 && masks.empty()) sampled.add(backend->finish_step());
     for (int slot = 0; slot < slots; ++slot) step.segments.push_back({slot, 1, 1});
   }
   sampled.add(backend->finish_step());
@@ -115,6 +145,24 @@ std::vector<Sequence> every_setting(const std::vector<TokenId>& likely) {
           {{.top_p = 0.9, .top_k = 5, .logprobs = 3}, true}};
 }
 
+std::vector<Sequence> masked_settings(const std::vector<TokenId>& likely) {
+  const std::vector few(likely.end() - 9, likely.end());
+  return {{.params = {.temperature = 0, .logprobs = 2}, .allowed_share = 0.3},
+          {.params = {.top_p = 0.9}},
+          {.params = {.logprobs = 1, .prompt_logprobs = 2}, .allowed_share = 0.5},
+          {.params = {.temperature = 1.3, .top_p = 0.8, .top_k = 7, .min_p = 0.05}, .allowed_share = 0.5},
+          {.params = {.top_k = 40}, .allowed = few},
+          {.params = {.frequency_penalty = -2, .logit_bias = {{likely[2], 100}}}, .allowed = few},
+          {.params = {.min_tokens = 9, .stop_tokens = {few.begin() + 2, few.end()}}, .allowed = few},
+          {.params = {.temperature = 0.2, .min_tokens = 9, .stop_tokens = likely}, .allowed = few},
+          {.params = {.logprobs = 0}, .flat = true, .allowed_share = 0.02},
+          {.params = {.top_p = 0.5}, .flat = true, .allowed = {likely.back()}}};
+}
+
+std::vector<Sequence> one_masked_sequence(const std::vector<TokenId>& /*likely*/) {
+  return {{.flat = true, .allowed_share = 0.001}};
+}
+
 std::vector<Sequence> one_sequence(const std::vector<TokenId>& /*likely*/) {
   return {{{.top_p = 0.95, .top_k = 40, .logprobs = 5}}};
 }
@@ -127,10 +175,16 @@ double check_sampling(const Subject& subject, int vocabulary, int steps) {
   return compare(subject, every_setting, vocabulary, steps);
 }
 
+double check_masked_sampling(const Subject& subject, int vocabulary, int steps) {
+  return compare(subject, masked_settings, vocabulary, steps);
+}
+
 Checks sampling_checks() {
   using std::placeholders::_1;
   return {{"sample_every_setting", std::bind(check_sampling, _1, 4099, 6)},
           {"sample_every_setting_real_vocabulary", std::bind(check_sampling, _1, 200064, 1)},
+          {"sample_masks", std::bind(check_masked_sampling, _1, 4099, 4)},
+          {"sample_masks_real_vocabulary", std::bind(compare, _1, one_masked_sequence, 200064, 2)},
           {"sample_one_row_real_vocabulary", std::bind(compare, _1, one_sequence, 200064, 3)},
           {"sample_flat_large_vocabulary", std::bind(compare, _1, one_flat_sequence, 300001, 4)}};
 }

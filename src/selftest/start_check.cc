@@ -76,7 +76,8 @@ Checks quick_checks(const KernelUse& use) {
   Checks checks{{"embed", check_embed_and_keep},
                 {"replay", check_replay},
                 {"add_norm", std::bind(check_add_norm, _1, use.hidden_size)},
-                {"sample", std::bind(check_sampling, _1, 2500, 2)}};
+                {"sample", std::bind(check_sampling, _1, 2500, 2)},
+                {"sample_masks", std::bind(check_masked_sampling, _1, 2500, 2)}};
   add_product_checks(use, checks);
   add_attention_checks(use, checks);
   return checks;

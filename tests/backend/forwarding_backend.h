@@ -37,7 +37,7 @@ class ForwardingBackend : public Backend {
     inner_->experts(in, layer, routing, out);
   }
   void keep_output_rows(std::initializer_list<Tensor*> tensors) override { inner_->keep_output_rows(tensors); }
-  void sample(Tensor& logits) override { inner_->sample(logits); }
+  void sample(Tensor& logits, std::span<const RowMask> masks) override { inner_->sample(logits, masks); }
   StepResult finish_step() override { return inner_->finish_step(); }
   void write(Tensor& tensor, std::span<const float> values) override { inner_->write(tensor, values); }
   void write(Indices& indices, std::span<const int> values) override { inner_->write(indices, values); }

@@ -13,7 +13,8 @@ using testing::ElementsAre;
 
 // Gives the same logits to a sequence, step after step.
 StepResult generate(const Subject& subject, const std::vector<float>& logits, const SamplingParams& params, int count,
-                    const std::vector<TokenId>& tokens = {0}, int prompt_length = 1) {
+                    const std::vector<TokenId>& tokens = {0}, int prompt_length = 1,
+                    std::span<const RowMask> masks = {}) {
   BackendPlan plan = plan_for_rows(1, 32);
   plan.max_tokens = static_cast<int>(tokens.size()) + count;
   plan.vocabulary = static_cast<int>(logits.size());
@@ -26,10 +27,17 @@ StepResult generate(const Subject& subject, const std::vector<float>& logits, co
   for (int i = 0; i < count; ++i, step.starts.clear(), step.grants.clear()) {
     backend->begin_step(step);
     backend->write(*tensor, logits);
-    backend->sample(*tensor);
+    backend->sample(*tensor, masks);
     outputs.push_back(backend->finish_step().at(0));
   }
   return outputs;
+}
+
+StepResult generate_among(const std::vector<TokenId>& allowed, const Subject& subject, const std::vector<float>& logits,
+                          const SamplingParams& params, int count) {
+  RowMask mask{0, std::vector<uint32_t>(RowMask::words_for(static_cast<int>(logits.size())))};
+  for (const TokenId token : allowed) mask.allow(token);
+  return generate(subject, logits, params, count, {0}, 1, {&mask, 1});
 }
 
 std::vector<TokenId> tokens_of(const StepResult& outputs) {
@@ -107,6 +115,62 @@ TEST(Sampler, AppliesPenaltiesBiasAndBans) {
     EXPECT_THAT(greedy({.repetition_penalty = 1e-40}), ElementsAre(0, 0, 0, 0));
     EXPECT_THAT(greedy({.logit_bias = {{3, 6}}}), ElementsAre(3, 3, 3, 3));
     EXPECT_THAT(greedy({.min_tokens = 2, .stop_tokens = {0, 1}}), ElementsAre(2, 2, 0, 0));
+  }
+}
+
+TEST(Sampler, DrawsUnderAMaskAsIfTheModelHadNoOtherTokens) {
+  const std::vector<TokenId> allowed{0, 7, 31, 32, 100, 255, 256, 298};
+  const std::vector<float> few = Random(4).normal(allowed.size());
+  std::vector<float> logits = Random(5).normal(299, 1, 50);
+  for (size_t i = 0; i < few.size(); ++i) logits[allowed[i]] = few[i];
+  for (const auto& [name, subject] : samplers()) {
+    for (const SamplingParams& params : {SamplingParams{.temperature = 0},
+                                         {.temperature = 1000},
+                                         {.top_k = 3},
+                                         {.top_k = 20},
+                                         {.top_p = 0.7},
+                                         {.min_p = 0.3}}) {
+      std::vector<TokenId> expected = tokens_of(generate(subject, few, params, 12));
+      for (TokenId& token : expected) token = allowed[token];
+      EXPECT_EQ(tokens_of(generate_among(allowed, subject, logits, params, 12)), expected) << name;
+    }
+  }
+}
+
+TEST(Sampler, NoSettingBringsBackAMaskedToken) {
+  const std::vector<float> logits{3e38, 5, -3e38, 0};
+  const std::vector<SamplingParams> cases{{.temperature = 0},
+                                          {.temperature = 1e-30},
+                                          {.temperature = 1000, .top_p = 1e-6, .top_k = 2, .min_p = 1},
+                                          {.logit_bias = {{1, 100}, {2, -100}}},
+                                          {.presence_penalty = 2, .frequency_penalty = 2, .repetition_penalty = 1000},
+                                          {.repetition_penalty = 0.001},
+                                          {.min_tokens = 9, .stop_tokens = {2}}};
+  for (const auto& [name, subject] : samplers()) {
+    for (const SamplingParams& params : cases) {
+      EXPECT_THAT(tokens_of(generate_among({2}, subject, logits, params, 3)), ElementsAre(2, 2, 2))
+          << name << ", case " << &params - cases.data();
+    }
+  }
+}
+
+TEST(Sampler, BansStopTokensOnlyIfTheMaskAllowsAnother) {
+  const std::vector<float> logits{9, 1, 2, -5};
+  const SamplingParams params{.temperature = 0, .min_tokens = 1, .stop_tokens = {1, 2}};
+  for (const auto& [name, subject] : samplers()) {
+    EXPECT_THAT(tokens_of(generate_among({1, 2, 3}, subject, logits, params, 2)), ElementsAre(3, 2)) << name;
+    // Token 20 is past the vocabulary.
+    EXPECT_THAT(tokens_of(generate_among({1, 2, 20}, subject, logits, params, 2)), ElementsAre(2, 2)) << name;
+  }
+}
+
+TEST(Sampler, ReportsLogprobsFromBeforeTheMask) {
+  const std::vector<float> logits{3, 2, 1};
+  for (const auto& [name, subject] : samplers()) {
+    const ScoredToken scored = generate_among({2}, subject, logits, {.logprobs = 1}, 1)[0].token;
+    EXPECT_NEAR(scored.logprob, std::log(probabilities(logits, {})[2]), 1e-5) << name;
+    EXPECT_EQ(scored.rank, 3);
+    EXPECT_EQ(scored.top.at(0).token, 0);
   }
 }
 

@@ -102,6 +102,16 @@ struct OtherSampling : ForwardingBackend {
   }
 };
 
+template <auto kChange>
+struct OtherMasks : ForwardingBackend {
+  using ForwardingBackend::ForwardingBackend;
+  void sample(Tensor& logits, std::span<const RowMask> masks) override {
+    std::vector changed(masks.begin(), masks.end());
+    for (RowMask& mask : changed) kChange(mask);
+    inner_->sample(logits, changed);
+  }
+};
+
 template <class Variant>
 double error_of(const std::string& check) {
   return all_checks().at(check)(
@@ -127,6 +137,10 @@ TEST(WrongVariant, OtherSampling) {
   expect_caught<OtherSampling<[](SamplingParams& params) { params.frequency_penalty = 0; }>>(check);
   expect_caught<OtherSampling<[](SamplingParams& params) { params.logit_bias.clear(); }>>(check);
   expect_caught<OtherSampling<[](SamplingParams& params) { params.min_tokens *= 2; }>>(check);
+}
+TEST(WrongVariant, OtherMasks) {
+  expect_caught<OtherMasks<[](RowMask& mask) { std::ranges::fill(mask.words, ~0U); }>>("sample_masks");
+  expect_caught<OtherMasks<[](RowMask& mask) { mask.words.back() = ~0U; }>>("sample_masks");
 }
 TEST(WrongVariant, NoClamp) { expect_caught<NoClamp>("experts_one_row"); }
 TEST(WrongVariant, BiasInTheExpertWeights) { expect_caught<BiasInTheWeights>("route_ragged"); }

@@ -34,11 +34,15 @@ TEST(Engine, ServesManyThreadsThatSubmitAndCancel) {
     for (int client = 0; client < 6; ++client) {
       clients.emplace_back([&, client] {
         for (int i = 1; i <= 20; ++i) {
-          const Request request{.prompt = std::vector<TokenId>(size_t{13} * i, client), .max_tokens = 200};
-          const RequestId doomed = engine.submit(request, [sink_alive](const Update&) {});
-          std::future<Reply> reply = start(engine, request);
+          const auto request = [&] {
+            return Request{.prompt = std::vector<TokenId>(size_t{13} * i, client),
+                           .max_tokens = 200,
+                           .constraint = i % 3 == 0 ? std::make_shared<FakeConstraint>(kFakeVocabulary, i) : nullptr};
+          };
+          const RequestId doomed = engine.submit(request(), [sink_alive](const Update&) {});
+          std::future<Reply> reply = start(engine, request());
           engine.cancel(doomed);
-          EXPECT_EQ(reply.get(), fake_reply(request));
+          EXPECT_EQ(reply.get(), fake_reply(request()));
         }
       });
     }
@@ -81,20 +85,29 @@ std::unique_ptr<Engine> mini_engine(decltype(make_cpu_backend) make, CacheFormat
       EngineLimits{mini.config.vocab_size, pages * kPageTokens, 4, step_rows, plan.max_step_outputs, pages});
 }
 
-Request sampled_request(int prompt_length) {
+// With a vocabulary, it is constrained.
+Request sampled_request(int prompt_length, int vocabulary = 0) {
   Request request{.sampling = {.top_p = 0.9, .frequency_penalty = 0.5, .seed = 7, .prompt_logprobs = 0},
                   .max_tokens = 24};
   for (int i = 0; i < prompt_length; ++i)
     request.prompt.push_back(static_cast<TokenId>(random_bits(prompt_length, i) % 256));
+  if (vocabulary > 0) request.constraint = std::make_shared<FakeConstraint>(vocabulary, prompt_length);
   return request;
 }
 
-TEST(Engine, TheReferenceIsBitExactAcrossBatchingChunkingAndPreemption) {
+TEST(Engine, TheReferenceIsBitExactAcrossBatchingChunkingPreemptionAndMasks) {
   const auto roomy = mini_engine(make_reference_backend, CacheFormat::kFloat32, 512, 8);
   const auto cramped = mini_engine(make_reference_backend, CacheFormat::kFloat32, 37, 3);
+  const auto request = [&](int length) {
+    return sampled_request(length, length == 110 ? 0 : roomy->limits().vocab_size);
+  };
   std::map<int, std::future<Reply>> together;
-  for (const int length : {120, 110, 115}) together[length] = start(*cramped, sampled_request(length));
-  for (auto& [length, reply] : together) EXPECT_EQ(reply.get(), start(*roomy, sampled_request(length)).get());
+  for (const int length : {120, 110, 115}) together[length] = start(*cramped, request(length));
+  for (auto& [length, pending] : together) {
+    const Reply reply = pending.get();
+    EXPECT_EQ(reply.finish, FinishReason::kLength);
+    EXPECT_EQ(reply, start(*roomy, request(length)).get());
+  }
   EXPECT_GT(cramped->stats().preemptions, 0);
 }
 

@@ -30,6 +30,14 @@ class ScriptedExecutor final : public Executor {
     }
   }
 
+  // A token that its mask forbids is replaced by the lowest that it allows.
+  void sample(std::span<const RowMask> masks) override {
+    for (const RowMask& mask : masks) {
+      TokenId& token = result_.at(mask.row).token.token;
+      if (!mask.allows(token)) token = mask.next_allowed(0);
+    }
+  }
+
   StepResult collect() override { return std::exchange(result_, {}); }
 
  private:

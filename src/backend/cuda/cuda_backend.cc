@@ -39,6 +39,7 @@ struct Parts {
         selector(chip, paths, plan, arena),
         table_bytes(step.most_table_bytes() + sampler.most_table_bytes()),
         tables(arena.allocate<uint8_t>(table_bytes)),
+        masks(arena.allocate<uint8_t>(sampler.most_mask_bytes())),
         pages(arena.allocate<uint8_t>(plan.pages * plan.cache.page_bytes())) {
     check_cache(plan);
   }
@@ -50,6 +51,7 @@ struct Parts {
   BlockSelector selector;
   size_t table_bytes;
   uint8_t* tables;
+  uint8_t* masks;
   uint8_t* pages;
 };
 
@@ -83,7 +85,7 @@ class CudaBackend final : public DeviceBackend {
         options_(options),
         parts_(chip_, options.paths, plan, reserved(arena_, options.reserved_bytes)),
         queue_(stream_, {parts_.tables, parts_.table_bytes}, parts_.step.most_changes() + parts_.sampler.most_changes(),
-               plan.max_outputs) {}
+               {parts_.masks, parts_.sampler.most_mask_bytes()}, plan.max_outputs) {}
 
   ~CudaBackend() override {
     try {
@@ -248,9 +250,10 @@ class CudaBackend final : public DeviceBackend {
     }
   }
 
-  void sample(Tensor& logits) override {
+  void sample(Tensor& logits, std::span<const RowMask> masks) override {
     prepare();
     if (!parts_.step.all_rows_are_outputs()) throw std::logic_error("only output rows can be sampled");
+    if (!masks.empty()) parts_.sampler.send_masks(masks, queue_.mask_packet());
     parts_.sampler.sample(stream_, floats(logits), shape().view.damaged, parts_.step.tokens().last_sampled,
                           queue_.results());
     parts_.step.note_sampled();

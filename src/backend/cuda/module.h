@@ -63,8 +63,9 @@ class Module {
 };
 
 // Raise the first term with each change to a virtual function here or in Backend. The sizes notice most other changes.
-constexpr uint64_t kModuleVersion = 2'000'000 + sizeof(BackendPlan) + sizeof(BackendOptions) + sizeof(Chip) +
-                                    sizeof(SlotStart) + sizeof(Step) + sizeof(RowOutput) + sizeof(MlpLayer);
+constexpr uint64_t kModuleVersion = 3'000'000 + sizeof(BackendPlan) + sizeof(BackendOptions) + sizeof(Chip) +
+                                    sizeof(SlotStart) + sizeof(Step) + sizeof(RowMask) + sizeof(RowOutput) +
+                                    sizeof(MlpLayer);
 
 constexpr const char* kEntryPoint = "dunlin_cuda_module";
 

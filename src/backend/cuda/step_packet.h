@@ -11,8 +11,8 @@
 
 namespace dunlin::cuda {
 
-// All that the host tells the device about a step: the step's tables, and changes to lasting state. One kernel unpacks
-// it straight from pinned memory, so no copy engine comes between two steps.
+// What the host tells the device about a step: the step's tables, and changes to lasting state. One kernel unpacks it
+// straight from pinned memory, so no copy engine comes between two steps.
 class StepPacket {
  public:
   static constexpr size_t kTableAlignment = 16;

@@ -15,11 +15,13 @@ RowOutput output_of(const SampledRow& row) {
 
 }  // namespace
 
-StepQueue::StepQueue(Stream& stream, std::span<uint8_t> device_tables, size_t most_changes, int max_outputs)
+StepQueue::StepQueue(Stream& stream, std::span<uint8_t> device_tables, size_t most_changes,
+                     std::span<uint8_t> device_masks, int max_outputs)
     : stream_(stream) {
   for (int lane = 0; lane < kDepth; ++lane) {
-    lanes_.push_back(
-        {{stream, device_tables, most_changes}, allocate_pinned(std::max(max_outputs, 1) * sizeof(SampledRow))});
+    lanes_.push_back({{stream, device_tables, most_changes},
+                      {stream, device_masks, 0},
+                      allocate_pinned(std::max(max_outputs, 1) * sizeof(SampledRow))});
   }
 }
 
@@ -29,6 +31,7 @@ StepPacket& StepQueue::begin() {
   lane.ended = false;
   lane.outputs = 0;
   lane.packet.clear();
+  lane.mask_packet.clear();
   return lane.packet;
 }
 

@@ -18,12 +18,15 @@ class StepQueue {
   // With this many unfinished, begin() waits for the oldest.
   static constexpr int kDepth = 2;
 
-  StepQueue(Stream& stream, std::span<uint8_t> device_tables, size_t most_changes, int max_outputs);
+  StepQueue(Stream& stream, std::span<uint8_t> device_tables, size_t most_changes, std::span<uint8_t> device_masks,
+            int max_outputs);
 
   // Returns the new step's packet, empty.
   StepPacket& begin();
   // An empty packet that belongs to no step. Waits for the device.
   StepPacket& spare_packet();
+  // The newest step's second packet, empty until its masks are known.
+  StepPacket& mask_packet() { return lanes_[(begun_ - 1) % kDepth].mask_packet; }
   // Where the newest step's results go.
   SampledRow* results() const { return static_cast<SampledRow*>(lanes_[(begun_ - 1) % kDepth].results.get()); }
   // All of the newest step is queued. A step that never ends has no results.
@@ -33,6 +36,7 @@ class StepQueue {
  private:
   struct Lane {
     StepPacket packet;
+    StepPacket mask_packet;
     std::shared_ptr<void> results;
     Event event;
     bool ended = false;

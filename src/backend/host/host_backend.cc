@@ -129,12 +129,14 @@ void HostBackend::keep_output_rows(std::initializer_list<Tensor*> tensors) {
   }
 }
 
-void HostBackend::sample(Tensor& logits) {
+void HostBackend::sample(Tensor& logits, std::span<const RowMask> masks) {
+  std::vector<const RowMask*> mask_of(rows());
+  for (const RowMask& mask : masks) mask_of.at(mask.row) = &mask;
   StepResult& result = results_.back();
   result.resize(rows());
   pool_.run(rows(), [&](int row, int thread) {
     const auto [slot, position] = slots_.rows()[row];
-    result[row] = samplers_[thread].next(floats(logits).span(row), *slot, position);
+    result[row] = samplers_[thread].next(floats(logits).span(row), *slot, position, mask_of[row]);
   });
   for (int row = 0; row < rows(); ++row) {
     const auto [slot, position] = slots_.rows()[row];

@@ -26,7 +26,7 @@ class HostBackend : public Backend {
   void norm_rotate_store(int layer, const HeadTransform& transform, Tensor& heads) final;
   void route(const Tensor& in, const Router& router, Routing& routing) override;
   void keep_output_rows(std::initializer_list<Tensor*> tensors) override;
-  void sample(Tensor& logits) override;
+  void sample(Tensor& logits, std::span<const RowMask> masks) override;
   StepResult finish_step() override;
 
   void write(Tensor& tensor, std::span<const float> values) override;

@@ -14,14 +14,34 @@
 namespace dunlin::host {
 namespace {
 
-void adjust(std::span<float> logits, const Slot& slot) {
+void apply_mask(std::span<float> logits, const RowMask& mask) {
+  // With a table in place of shifts, any instruction set vectorises the loop.
+  static constexpr auto kBits = [] {
+    std::array<uint32_t, RowMask::kWordTokens> bits{};
+    for (size_t i = 0; i < bits.size(); ++i) bits[i] = uint32_t{1} << i;
+    return bits;
+  }();
+  const size_t whole_words = logits.size() / kBits.size();
+  for (size_t index = 0; index < whole_words; ++index) {
+    const uint32_t word = mask.words[index];
+    float* own = &logits[index * kBits.size()];
+    for (size_t i = 0; i < kBits.size(); ++i) own[i] = (word & kBits[i]) != 0 ? own[i] : kMaskedLogit;
+  }
+  for (size_t token = whole_words * kBits.size(); token < logits.size(); ++token) {
+    if (!mask.allows(static_cast<TokenId>(token))) logits[token] = kMaskedLogit;
+  }
+}
+
+void adjust(std::span<float> logits, const Slot& slot, const RowMask* mask) {
   const SamplingParams& params = slot.sampling;
   for (const auto& [token, bias] : params.logit_bias) logits[token] += bias;
   const Penalties penalties(params);
   for (const auto& [token, count] : slot.reply_counts) logits[token] = penalties.apply(logits[token], count);
-  if (bans_stop_tokens(params, slot.reply_length())) {
+  if (bans_stop_tokens(params, slot.reply_length()) &&
+      (mask == nullptr || !allows_only_stop_tokens(*mask, params, static_cast<int>(logits.size())))) {
     for (const TokenId token : params.stop_tokens) logits[token] = kBannedLogit;
   }
+  if (mask != nullptr) apply_mask(logits, *mask);
 }
 
 // Ties go to the lower id.
@@ -38,13 +58,13 @@ std::vector<TokenLogprob> likeliest(std::span<const float> logits, size_t count)
 
 }  // namespace
 
-RowOutput Sampler::next(std::span<float> logits, const Slot& slot, int position) {
+RowOutput Sampler::next(std::span<float> logits, const Slot& slot, int position, const RowMask* mask) {
   const int vocabulary = static_cast<int>(logits.size());
   const float maximum = math_.maximum(logits.data(), vocabulary);
   if (slot.damaged || std::isnan(maximum)) return {.finite = false};
 
   const bool known = std::cmp_less(position + 1, slot.tokens.size());
-  ScoredToken scored{.token = known ? slot.tokens[position + 1] : choose(logits, maximum, slot)};
+  ScoredToken scored{.token = known ? slot.tokens[position + 1] : choose(logits, maximum, slot, mask)};
   const int listed = known ? slot.sampling.prompt_logprobs : slot.sampling.logprobs;
   if (listed == kNoLogprobs) return {scored};
 
@@ -58,13 +78,15 @@ RowOutput Sampler::next(std::span<float> logits, const Slot& slot, int position)
   return {std::move(scored)};
 }
 
-TokenId Sampler::choose(std::span<float> logits, float maximum, const Slot& slot) {
+TokenId Sampler::choose(std::span<float> logits, float maximum, const Slot& slot, const RowMask* mask) {
   const SamplingParams& params = slot.sampling;
   const int vocabulary = static_cast<int>(logits.size());
-  if (adjusts_logits(params, slot.reply_length())) {
-    adjusted_.assign(logits.begin(), logits.end());
-    logits = adjusted_;
-    adjust(logits, slot);
+  if (mask != nullptr || adjusts_logits(params, slot.reply_length())) {
+    if (params.logprobs != kNoLogprobs) {  // those are of the logits as they came
+      adjusted_.assign(logits.begin(), logits.end());
+      logits = adjusted_;
+    }
+    adjust(logits, slot, mask);
     maximum = math_.maximum(logits.data(), vocabulary);
   }
   const auto best = [&] { return static_cast<TokenId>(std::ranges::find(logits, maximum) - logits.begin()); };

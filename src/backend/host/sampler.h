@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/host/slots.h"
+#include "backend/row_mask.h"
 
 namespace dunlin::host {
 
@@ -21,13 +22,13 @@ class Sampler {
   explicit Sampler(LogitMath math) : math_(math) {}
 
   // Scores the token after `position`, or samples one if the slot has none yet. The draw depends only on the seed and
-  // the reply's length, so batching and preemption do not change it.
-  RowOutput next(std::span<float> logits, const Slot& slot, int position);
+  // the reply's length, so batching and preemption do not change it. `mask` may be null. May overwrite the logits.
+  RowOutput next(std::span<float> logits, const Slot& slot, int position, const RowMask* mask);
 
  private:
   enum class Measure { kCount, kMass };
 
-  TokenId choose(std::span<float> logits, float maximum, const Slot& slot);
+  TokenId choose(std::span<float> logits, float maximum, const Slot& slot, const RowMask* mask);
   float cutoff(float floor, Measure measure, double target);
 
   LogitMath math_;

@@ -5,7 +5,9 @@
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/executor.h"
+#include "engine/fake_constraint.h"
 #include "engine/scheduler.h"
+#include "engine/stepper.h"
 #include "model/memory_plan.h"
 
 namespace dunlin::cuda {
@@ -67,7 +69,10 @@ TEST(Steps, OverlappedGraphsEqualEagerStepsOneAtATime) {
   std::vector<StepResult> results;
   while (!scheduler.idle()) {
     const std::optional<Step> step = scheduler.plan();
-    if (step) overlapped.launch(steps.emplace_back(*step));
+    if (step) {
+      overlapped.launch(steps.emplace_back(*step));
+      overlapped.sample({});
+    }
     if (scheduler.steps_in_flight() == 2 || !step) scheduler.complete(results.emplace_back(overlapped.collect()));
     if (results.size() == 4) scheduler.cancel(1);
   }
@@ -76,8 +81,27 @@ TEST(Steps, OverlappedGraphsEqualEagerStepsOneAtATime) {
   DecoderExecutor plain(load(checkpoint, 0));
   for (size_t i = 0; i < steps.size(); ++i) {
     plain.launch(steps[i]);
+    plain.sample({});
     EXPECT_EQ(scores_of(plain.collect()), scores_of(results.at(i))) << "step " << i;
   }
+}
+
+// A step is collected between the next one's forward pass and its sampling. The constraints fail on a masked token.
+TEST(Steps, OverlappedGraphsKeepToTheirMasks) {
+  const Checkpoint checkpoint = small_model();
+  const int vocabulary = checkpoint.config.vocab_size;
+  Stepper stepper(std::make_unique<DecoderExecutor>(load(checkpoint, kSlots)),
+                  {vocabulary, kPages * kPageTokens, kSlots, kStepRows, kSlots, kPages});
+  const auto brief = std::make_shared<FakeConstraint>(vocabulary, 1);
+  const auto longer = std::make_shared<FakeConstraint>(vocabulary, 2);
+  stepper.add(1, {{1, 2}, {}, 2, brief});
+  stepper.add(2, {{3}, {}, 5});
+  stepper.add(3, {{4, 5}, {.prompt_logprobs = 0}, 4, longer});
+  while (!stepper.idle()) {
+    for (const auto& [id, update] : stepper.run(stepper.plan())) EXPECT_EQ(update.error, "");
+  }
+  EXPECT_EQ(brief->accepted().size(), 2);
+  EXPECT_EQ(longer->accepted().size(), 4);
 }
 
 }  // namespace

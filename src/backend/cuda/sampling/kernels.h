@@ -47,6 +47,7 @@ struct RowRequest {
   int top_k = 0;
   float top_p = 1;
   double fraction = 0;
+  const uint32_t* mask = nullptr;  // the words of a RowMask, on the device
 };
 
 // What one pass leaves for the next.

@@ -45,8 +45,7 @@ DUNLIN_DEVICE LaneTokens raw_logits(const SamplingPass& pass, int group) {
   return logits;
 }
 
-DUNLIN_DEVICE LaneTokens adjusted(const SamplingPass& pass, const RowRequest& request, LaneTokens logits) {
-  if (!request.adjusts || logits.first >= pass.logits.cols) return logits;
+DUNLIN_DEVICE void apply_marks(const SamplingPass& pass, const RowRequest& request, LaneTokens& logits) {
   const auto* place = reinterpret_cast<const uint4*>(pass.marks.row(request.slot) + logits.first);
   const uint4 low = place[0];
   const uint4 high = place[1];
@@ -60,6 +59,21 @@ DUNLIN_DEVICE LaneTokens adjusted(const SamplingPass& pass, const RowRequest& re
     if (mark.occurrences != 0) logit = request.penalties.apply(logit, mark.occurrences - 1);
     if (mark.stops != 0 && request.bans) logit = kBannedLogit;
   }
+}
+
+DUNLIN_DEVICE void apply_mask(const uint32_t* words, LaneTokens& logits) {
+  static_assert(RowMask::kWordTokens % kLaneTokens == 0);
+  const uint32_t bits = words[logits.first / RowMask::kWordTokens] >> logits.first % RowMask::kWordTokens;
+  DUNLIN_UNROLL
+  for (int i = 0; i < kLaneTokens; ++i) {
+    if ((bits >> i & 1) == 0) logits.values[i] = kMaskedLogit;
+  }
+}
+
+DUNLIN_DEVICE LaneTokens adjusted(const SamplingPass& pass, const RowRequest& request, LaneTokens logits) {
+  if (logits.first >= pass.logits.cols) return logits;
+  if (request.adjusts) apply_marks(pass, request, logits);
+  if (request.mask != nullptr) apply_mask(request.mask, logits);
   return logits;
 }
 

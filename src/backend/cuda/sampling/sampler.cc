@@ -31,6 +31,11 @@ Sampler::Sampler(const Chip& chip, const BackendPlan& plan, Arena& arena)
             .marks = allocate_rows<TokenMark>(arena, params_.size(), round_up(vocabulary_, kStrideMultiple)),
             .biases = allocate_rows<float>(arena, params_.size(), kMaxBiasedTokens)} {}
 
+size_t Sampler::most_mask_bytes() const {
+  const size_t row_bytes = round_up(RowMask::words_for(vocabulary_) * sizeof(uint32_t), StepPacket::kTableAlignment);
+  return max_outputs_ * row_bytes + most_table_bytes();
+}
+
 void Sampler::begin(Stream& stream, std::span<const SlotStart> starts, std::span<const OutputRow> outputs,
                     StepPacket& packet) {
   if (max_outputs_ == 0) return;
@@ -88,6 +93,16 @@ RowRequest Sampler::request_for(const OutputRow& output) const {
   request.top_p = params.top_p;
   request.fraction = draw_fraction(params, output.reply_length);
   return request;
+}
+
+void Sampler::send_masks(std::span<const RowMask> masks, StepPacket& packet) {
+  for (const RowMask& mask : masks) {
+    RowRequest& request = requests_.at(mask.row);
+    request.mask = packet.add(mask.words);
+    request.bans = request.bans && !allows_only_stop_tokens(mask, params_[request.slot], vocabulary_);
+  }
+  pass_.requests = packet.add(requests_);  // in place of those that went with the step
+  packet.send();
 }
 
 void Sampler::sample(Stream& stream, FloatRows logits, const int* damaged, TokenId* last_sampled, SampledRow* results) {

@@ -18,9 +18,12 @@ class Sampler {
   Sampler(const Chip& chip, const BackendPlan& plan, Arena& arena);
 
   size_t most_table_bytes() const { return round_up(max_outputs_ * sizeof(RowRequest), StepPacket::kTableAlignment); }
+  size_t most_mask_bytes() const;
   size_t most_changes() const { return params_.size() * vocabulary_; }
 
   void begin(Stream& stream, std::span<const SlotStart> starts, std::span<const OutputRow> outputs, StepPacket& packet);
+  // Between begin and sample, for a step that has any.
+  void send_masks(std::span<const RowMask> masks, StepPacket& packet);
   // Launches only the passes that some row needs. `damaged` and `last_sampled` are by slot.
   void sample(Stream& stream, FloatRows logits, const int* damaged, TokenId* last_sampled, SampledRow* results);
 
