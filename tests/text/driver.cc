@@ -6,7 +6,9 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "text/chat_template.h"
+#include "text/detokenizer.h"
 #include "text/nfc.h"
+#include "text/parsed_reply.h"
 #include "text/tokenizer.h"
 
 namespace dunlin {
@@ -18,6 +20,31 @@ const Tokenizer& tokenizer(const std::string& folder) {
   return loaded.at(folder);
 }
 
+Json describe(const ParsedReply& reply) {
+  Json calls = Json::array();
+  for (const auto& [name, arguments] : reply.calls) calls.push_back(Json::array({name, arguments}));
+  return {{"reasoning", reply.reasoning}, {"content", reply.content}, {"calls", calls}};
+}
+
+Json parse_m3_reply(const Json& request, const Tokenizer& vocabulary, const std::string& text) {
+  const std::map<std::string, ReplyStart> starts = {
+      {"open", ReplyStart::kOpen}, {"reasoning", ReplyStart::kReasoning}, {"content", ReplyStart::kContent}};
+  auto tools = std::make_shared<std::vector<Tool>>();
+  for (const Json& tool : request.at("tools")) tools->push_back({tool.at("name"), {}, tool.at("parameters"), {}});
+  const ReplySyntax syntax{Markup::kMiniMaxM3, Markup::kMiniMaxM3, starts.at(request.at("start")), tools};
+
+  Detokenizer detokenizer(vocabulary, {});
+  ReplyParser parser(syntax);
+  std::vector<ReplyDelta> deltas;
+  for (const TokenId token : vocabulary.encode(text, false)) {
+    parser.push(detokenizer.push(token, parser.in_tool_block()), deltas);
+  }
+  parser.push(detokenizer.finish(), deltas);
+  parser.finish(deltas);
+  return {{"as_text", describe(ParsedReply::however_cut(syntax, text))},
+          {"as_tokens", describe(ParsedReply::join(deltas))}};
+}
+
 Json answer(const Json& request) {
   const std::string call = request.at("call"), folder = request.value("folder", ""), text = request.value("text", "");
   const bool special = request.value("special", false);
@@ -27,6 +54,7 @@ Json answer(const Json& request) {
     const Tokenizer& described = tokenizer(folder);
     return {described.base_vocab_size(), described.vocab_size(), described.eos_token().value_or(-1)};
   }
+  if (call == "parse_reply") return parse_m3_reply(request, tokenizer(folder), text);
   if (call == "nfc") {
     std::string buffer;
     return to_nfc(text, buffer);

@@ -126,7 +126,7 @@ void read_types(const Json& source, SchemaNode& node) {
   }
   if (node.types.empty()) {
     if (node.prefix_items || node.other_items) node.add(Type::kArray);
-    if (field(source, "properties") || !node.other_properties.empty()) node.add(Type::kObject);
+    if (field(source, "properties", Json::value_t::object) || !node.other_properties.empty()) node.add(Type::kObject);
   }
   const Json* nullable = field(source, "nullable", Json::value_t::boolean);  // OpenAPI's
   if (nullable && nullable->get<bool>() && !node.types.empty()) node.add(Type::kNull);
