@@ -25,7 +25,11 @@ void apply_mask(std::span<float> logits, const RowMask& mask) {
   for (size_t index = 0; index < whole_words; ++index) {
     const uint32_t word = mask.words[index];
     float* own = &logits[index * kBits.size()];
-    for (size_t i = 0; i < kBits.size(); ++i) own[i] = (word & kBits[i]) != 0 ? own[i] : kMaskedLogit;
+    if (word == 0) {
+      std::fill_n(own, kBits.size(), kMaskedLogit);
+    } else if (word != ~0U) {
+      for (size_t i = 0; i < kBits.size(); ++i) own[i] = (word & kBits[i]) != 0 ? own[i] : kMaskedLogit;
+    }
   }
   for (size_t token = whole_words * kBits.size(); token < logits.size(); ++token) {
     if (!mask.allows(static_cast<TokenId>(token))) logits[token] = kMaskedLogit;
