@@ -16,3 +16,6 @@ dependencies:
   - jinja2 >=3.1
   - pexpect >=4.9
   - prometheus_client >=0.20
+  - pip
+  - pip:
+      - selenium>=4.51,<5  # conda-forge's needs a package that it does not build for Arm

@@ -20,5 +20,6 @@ TEST_CUDA_MODULE=$(build_module 90a 120a)
 export TEST_CUDA_MODULE
 [[ $* != --full ]] || build_module 80 89 100a 103a >/dev/null
 environment test environments/test.yml
+[[ $(uname -m) != x86_64 ]] || environment browser environments/browser.yml
 in_build_environment ctest --preset release --parallel "$jobs" "${left_out[@]}"
 "$envs/test/bin/python" -m pytest -m "$selection"

@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "server/openai_answer.h"
 #include "server/openai_request.h"
+#include "server/page.h"
 
 namespace dunlin {
 namespace {
@@ -186,6 +187,11 @@ void Api::check_key(const IncomingRequest& request) const {
 }
 
 void Api::dispatch(IncomingRequest request, const std::shared_ptr<Responder>& client) {
+  // The page needs neither a key nor the model: it asks for the one, and waits for the other.
+  if (std::optional<HttpResponse> file = page_file(request.path)) {
+    if (request.method != "GET" && request.method != "HEAD") throw ApiError(405, request.path + " takes GET");
+    return client->respond(std::move(*file));
+  }
   const Route* route = find_route(request.path);
   if (!route || route->needs_key) check_key(request);
   if (!route) {

@@ -60,6 +60,10 @@ class ScriptedServer(Server):
         remaining = iter(replies)
         self.script = lambda _: next(remaining)
 
+    def finish_loading(self):
+        """Ends the 503s of a server that was started with `loading`."""
+        self.process.stdin.write(b"\n")
+
     def answer_prompts(self):
         while line := self.process.stdout.readline():
             asked = json.loads(line)
@@ -75,11 +79,11 @@ class ScriptedServer(Server):
 
 
 @contextlib.contextmanager
-def scripted(script=None, folder="", max_model_len=1 << 20, api_keys=(), silent_ms=5000):
+def scripted(script=None, folder="", max_model_len=1 << 20, api_keys=(), silent_ms=5000, loading=False):
     """`folder` has a tokenizer and a template. Without one, tokens are bytes, and replies are parsed as M3's."""
     settings = dict(
         folder=str(folder), template=TEMPLATE, max_model_len=max_model_len, api_keys=api_keys, silent_ms=silent_ms
-    )
+    ) | dict(loading=loading)
     with tempfile.NamedTemporaryFile() as log:
         command = [DUNLIN.with_name("scripted_server"), json.dumps(settings)]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)

@@ -93,8 +93,10 @@ int main(int, char** arguments) try {
   const Json settings = Json::parse(arguments[1]);
   HttpServer server("127.0.0.1", 0, {.silent_time = std::chrono::milliseconds(settings.at("silent_ms").get<int>())});
   Api api(server, settings.at("api_keys").get<std::vector<std::string>>());
-  api.serve(scripted_model(settings));
+  const bool is_loading = settings.at("loading");
+  if (!is_loading) api.serve(scripted_model(settings));
   tell({{"port", server.port()}});
+  if (std::string line; is_loading && std::getline(std::cin, line)) api.serve(scripted_model(settings));
   pause();
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
