@@ -19,3 +19,4 @@ dependencies:
   - pip
   - pip:
       - selenium>=4.51,<5  # conda-forge's needs a package that it does not build for Arm
+      - claude-agent-sdk==0.2.207  # carries Claude Code

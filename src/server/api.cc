@@ -11,6 +11,8 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "server/anthropic_answer.h"
+#include "server/anthropic_request.h"
 #include "server/openai_answer.h"
 #include "server/openai_request.h"
 #include "server/page.h"
@@ -120,6 +122,15 @@ void chat(const Call& call) {
   generate(call, openai_generation(read_chat_request(Field(call.read_body()), call.model), call.model, call.client));
 }
 
+void messages(const Call& call) {
+  generate(call, read_messages_request(Field(call.read_body_for_any_model()), call.model, call.client));
+}
+
+void count_tokens(const Call& call) {
+  call.respond(
+      fmt::format(R"({{"input_tokens":{}}})", count_message_tokens(Field(call.read_body_for_any_model()), call.model)));
+}
+
 struct Route {
   std::string_view path;
   std::string_view method;  // empty for any
@@ -130,10 +141,16 @@ struct Route {
 
 // A POST runs on a worker, and the others on the event loop.
 constexpr std::array kRoutes{
-    Route{"/v1/chat/completions", "POST", chat}, Route{"/v1/completions", "POST", complete},
-    Route{"/v1/models", "GET", models},          Route{"/tokenize", "POST", tokenize},
-    Route{"/detokenize", "POST", detokenize},    Route{"/metrics", "GET", metrics},
-    Route{"/version", "GET", version},           Route{"/health", "GET", health, false},
+    Route{"/v1/chat/completions", "POST", chat},
+    Route{"/v1/completions", "POST", complete},
+    Route{"/v1/messages", "POST", messages, true, anthropic_error},
+    Route{"/v1/messages/count_tokens", "POST", count_tokens, true, anthropic_error},
+    Route{"/v1/models", "GET", models},
+    Route{"/tokenize", "POST", tokenize},
+    Route{"/detokenize", "POST", detokenize},
+    Route{"/metrics", "GET", metrics},
+    Route{"/version", "GET", version},
+    Route{"/health", "GET", health, false},
     Route{"/ping", "", health, false},
 };
 

@@ -10,16 +10,22 @@ namespace dunlin {
 namespace {
 
 // Clients send their history again with each turn, so refusing an image there would end the conversation for good.
-void check_images(const std::vector<Message>& messages) {
-  const auto dialogue = messages | std::views::reverse;
+void check_omissions(const Conversation& conversation) {
+  const std::vector<Message>& messages = conversation.messages;
+  const auto dialogue = messages | std::views::reverse | std::views::drop(conversation.continue_final_message ? 1 : 0);
   const auto last = std::ranges::find_if(dialogue, [](const Message& message) { return !message.is_instruction(); });
-  if (last != dialogue.end() && last->role == Role::kUser && last->first_image) {
-    refuse(*last->first_image, "`{}` is an image, but only text is supported yet", *last->first_image);
+  if (last != dialogue.end() && last->role == Role::kUser && last->first_omission) {
+    const auto& [path, is_pdf] = *last->first_omission;
+    // On the first four words, Claude Code takes the thing out of its history.
+    refuse(path, "Could not process {}: `{}` is {}, but only text is supported yet", is_pdf ? "PDF" : "image", path,
+           is_pdf ? "a PDF" : "an image");
   }
-  const auto omitted = std::ranges::count_if(messages, [](auto& message) { return message.first_image.has_value(); });
+  const auto omitted = std::ranges::count_if(messages, [](auto& message) { return bool(message.first_omission); });
   if (omitted > 0) {
-    log::warning("Images are not supported: the model sees \"image omitted\" in {} earlier message{} or tool result{}",
-                 omitted, omitted == 1 ? "" : "s", omitted == 1 ? "" : "s");
+    log::warning(
+        R"(Only text is supported: the model sees "image omitted" or "PDF omitted" in {} of the earlier messages and )"
+        "tool results",
+        omitted);
   }
 }
 
@@ -35,12 +41,17 @@ void check_tool_choice(const ReplyRules& rules, const std::vector<Tool>& tools) 
 
 void Message::add_image(const std::string& path) {
   texts.emplace_back("[image omitted]");
-  if (!first_image) first_image = path;
+  if (!first_omission) first_omission = {.path = path};
+}
+
+void Message::add_pdf(const std::string& path) {
+  texts.emplace_back("[PDF omitted]");
+  if (!first_omission) first_omission = {.path = path, .is_pdf = true};
 }
 
 void check_answerable(const Conversation& conversation) {
   check_tool_choice(conversation.rules, conversation.tools);
-  check_images(conversation.messages);
+  check_omissions(conversation);
 }
 
 }  // namespace dunlin

@@ -20,6 +20,12 @@ struct ToolCall {
   Json arguments;  // an object
 };
 
+// Something other than text, which the model cannot be shown.
+struct Omission {
+  std::string path;  // where it stands in the request
+  bool is_pdf = false;
+};
+
 struct Message {
   Role role = Role::kUser;
   std::vector<std::string> texts;  // the parts of its content
@@ -27,12 +33,13 @@ struct Message {
   std::optional<std::string> reasoning;
   std::vector<ToolCall> tool_calls;
   std::optional<std::string> tool_call_id;
-  std::optional<std::string> first_image;  // where it stands in the request
+  std::optional<Omission> first_omission;
 
   bool is_instruction() const { return role == Role::kRoot || role == Role::kSystem; }
 
-  // Leaves a note in the image's place.
+  // Each leaves a note in the thing's place.
   void add_image(const std::string& path);
+  void add_pdf(const std::string& path);
 };
 
 struct Conversation {
@@ -45,7 +52,7 @@ struct Conversation {
   bool continue_final_message = false;
 };
 
-// Throws an ApiError for an image in the turn to be answered, or a forced call of no tool. Logs other images.
+// Throws an ApiError for an omission in the turn to be answered, or a forced call of no tool. Logs other omissions.
 void check_answerable(const Conversation& conversation);
 
 }  // namespace dunlin

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,14 @@ def m3_tokenizer(tmp_path_factory):
         pytest.skip("needs ../shared")
     folder = tmp_path_factory.mktemp("m3_tokenizer")
     subprocess.run([sys.executable, SHARED / "data/chat/build_tokenizer.py", folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def m31_tokenizer(m3_tokenizer, tmp_path_factory):
+    """The same, with the chat template of M3.1-Flash."""
+    folder = shutil.copytree(m3_tokenizer, tmp_path_factory.mktemp("m31") / "tokenizer")
+    shutil.copy(SHARED / "data/chat/chat_template.m3.1-flash.jinja", folder / "chat_template.jinja")
     return folder
 
 

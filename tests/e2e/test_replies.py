@@ -1,11 +1,10 @@
 """Reasoning and tool calls through /v1/chat/completions, with the official client."""
 
 import json
-import shutil
 
 import openai
 import pytest
-from harness import SHARED, dunlin, serve
+from harness import dunlin, serve
 from scripted import NS, scripted, tool_block
 from test_tokenizer import qwen_form
 
@@ -197,10 +196,8 @@ def test_an_overflow_has_openais_code():
     assert refusal.value.code == "context_length_exceeded"
 
 
-def test_m31_thinks_when_told_to_although_its_template_ignores_the_mode(m3_tokenizer, tmp_path):
-    folder = shutil.copytree(m3_tokenizer, tmp_path / "flash")
-    shutil.copy(SHARED / "data/chat/chat_template.m3.1-flash.jinja", folder / "chat_template.jinja")
-    with scripted(lambda _: "Hm</mm:think>So.", folder) as flash:
+def test_m31_thinks_when_told_to_although_its_template_ignores_the_mode(m31_tokenizer):
+    with scripted(lambda _: "Hm</mm:think>So.", m31_tokenizer) as flash:
         choice, _ = ask(flash, False, thinking={"type": "enabled"}, reasoning_effort="high")
         assert flash.turns[0].prompt.endswith("<mm:think>") and "<effort>high" in flash.turns[0].prompt
     assert (choice.message.reasoning, choice.message.content) == ("Hm", "So.")

@@ -137,6 +137,21 @@ TEST_F(Routes, AnEngineErrorInAStreamIsAnEvent) {
   EXPECT_THAT(events, ElementsAre(HasSubstr(R"("text":"?")"), HasSubstr(R"({"error":{"message":"no luck")"), "[DONE]"));
 }
 
+TEST(Messages, AnEngineErrorIsA500OrEndsTheStream) {
+  TestServer server;
+  ModelCard card = TestServer::byte_model();
+  card.chat_template = ChatTemplate::from_source("{{ messages[0].content }}", "the test's template");
+  server.load(std::move(card));
+  Json body = Json::parse(R"({"max_tokens": 9, "messages": [{"role": "user", "content": "?"}]})");
+  constexpr std::string_view kError = R"({"type":"error","error":{"type":"api_error","message":"no luck"}})";
+  const Answer whole = server.connect().post("/v1/messages", body);
+  EXPECT_EQ(whole.status, 500);
+  EXPECT_EQ(whole.body, kError);
+  body["stream"] = true;
+  EXPECT_THAT(server.connect().post("/v1/messages", body).body,
+              testing::EndsWith(fmt::format("\"?\"}}}}\n\nevent: error\ndata: {}\n\n", kError)));
+}
+
 TEST_F(Routes, OneBadPromptStartsNoneOfItsBatch) {
   EXPECT_EQ(server.complete({{"prompt", {"fine", ""}}}).status, 400);
   EXPECT_TRUE(server.engine->submitted().empty());
