@@ -5,11 +5,13 @@ import contextlib
 import importlib.util
 import itertools
 import json
+import re
 import subprocess
 import threading
 from pathlib import Path
 
 import pytest
+from harness import ROOT
 from scripted import NS, scripted, tool_block
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="
@@ -35,9 +37,6 @@ class ClaudeCode:
         outcome = self.ask(content)
         assert not outcome["is_error"], outcome
         return outcome["result"]
-
-    def compactions(self):
-        return sum(event.get("subtype") == "compact_boundary" for event in self.events)
 
 
 @pytest.fixture(scope="module")
@@ -127,25 +126,29 @@ def summarising(prompt):
     return "</mm:think>" + ("<summary>They counted.</summary>" if is_asked else "Noted.")
 
 
-def count_aloud(server, claude):
-    """Says a third more than the context holds."""
-    server.turns.clear()
-    server.script = summarising
-    for _ in range(8):
-        assert claude.answer("1 " * (CONTEXT // 12)) == "Noted."
-    assert claude.compactions() > 0 and "They counted." in server.turns[-1].prompt
+def windows_of(outcome):
+    return {model: usage["contextWindow"] for model, usage in outcome["modelUsage"].items()}
 
 
 def test_an_overflow_makes_it_compact(server, project):
+    server.script = summarising
     with claude_code(server, project) as claude:
-        count_aloud(server, claude)
-    assert all(usage["contextWindow"] > 2 * CONTEXT for usage in claude.events[-1]["modelUsage"].values())
+        for _ in range(8):  # a third more than the context holds
+            assert claude.answer("1 " * (CONTEXT // 12)) == "Noted."
+    assert min(windows_of(claude.events[-1]).values()) > 2 * CONTEXT  # so only the refusal can have told it
+    assert "compact_boundary" in [event.get("subtype") for event in claude.events]
+    assert "They counted." in server.turns[-1].prompt
 
 
-def test_the_documented_lines_set_its_context_window(server, project):
-    server.will_say("</mm:think>Hello.")
-    with claude_code(server, project, ANTHROPIC_MODEL="m3", CLAUDE_CODE_MAX_CONTEXT_TOKENS="131072") as claude:
-        assert claude.ask("Hello.")["modelUsage"]["m3"]["contextWindow"] == 131072
+def test_the_documented_lines_set_its_context_window_and_that_of_subagents(server, project):
+    manual = (ROOT / "docs/agents.md").read_text()
+    settings = dict(re.findall(r"^export (ANTHROPIC_\w*MODEL|CLAUDE_CODE_MAX_CONTEXT_TOKENS)=(\S+)", manual, re.M))
+    task = {"description": "Greet", "prompt": "Say hello.", "run_in_background": False}
+    delegating = calls(*[("Agent", task | {"model": tier}) for tier in ("opus", "sonnet", "haiku")])
+    server.will_say(delegating, *["</mm:think>Hello."] * 4)
+    with claude_code(server, project, "Agent,Read", **settings) as claude:
+        assert windows_of(claude.ask("Delegate.")) == {"m3": 131072}
+    assert len(server.turns) == 5
 
 
 def test_a_screenshot_does_not_fail_later_turns(server, project):
