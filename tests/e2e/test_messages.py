@@ -6,7 +6,6 @@ import random
 import threading
 
 import anthropic
-import jsonschema
 import pytest
 from scripted import NS, scripted, tool_block
 
