@@ -143,13 +143,13 @@ TEST(Messages, AnEngineErrorIsA500OrEndsTheStream) {
   card.chat_template = ChatTemplate::from_source("{{ messages[0].content }}", "the test's template");
   server.load(std::move(card));
   Json body = Json::parse(R"({"max_tokens": 9, "messages": [{"role": "user", "content": "?"}]})");
-  constexpr std::string_view kError = R"({"type":"error","error":{"type":"api_error","message":"no luck"}})";
+  const std::string error = R"({"type":"error","error":{"type":"api_error","message":"no luck"}})";
   const Answer whole = server.connect().post("/v1/messages", body);
   EXPECT_EQ(whole.status, 500);
-  EXPECT_EQ(whole.body, kError);
+  EXPECT_EQ(whole.body, error);
   body["stream"] = true;
   EXPECT_THAT(server.connect().post("/v1/messages", body).body,
-              testing::EndsWith(fmt::format("\"?\"}}}}\n\nevent: error\ndata: {}\n\n", kError)));
+              testing::EndsWith("\"?\"}}\n\nevent: error\ndata: " + error + "\n\n"));
 }
 
 TEST_F(Routes, OneBadPromptStartsNoneOfItsBatch) {
