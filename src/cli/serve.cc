@@ -63,9 +63,10 @@ void serve(const ServeOptions& options) {
   auto model = load_model(options.engine, options.served_names,
                           options.skip_tokenizer ? TextNeeds::kNone : TextNeeds::kTokenizer);
   const std::string example = example_call(url, *model, !options.api_keys.empty());
+  const bool can_chat = model->can_chat();
   api.serve(std::move(model));
   is_serving = true;
-  log::info("Ready at {}\n  {}", url, example);
+  log::info("Ready at {}\n  {}{}", url, example, can_chat ? fmt::format("\n  or chat in a browser at {}/", url) : "");
 
   while (sem_wait(&stop_requested) != 0) continue;  // the signal itself interrupts the wait
   log::info("Stopping");

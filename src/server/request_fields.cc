@@ -97,7 +97,7 @@ void read_stop_strings(const Field& stop, const ServedModel& model, ReplyOptions
 Json read_arguments(const Field& arguments) {
   if (!arguments.is_string()) return arguments.object() ? arguments.json() : Json::object();
   const auto& text = arguments.json().get_ref<const std::string&>();
-  return text.empty() ? Json::object() : parse_request_json(text, arguments.path());
+  return text.empty() ? Json::object() : parse_request_json(text, arguments.path(), LongIntegers::kStrings);
 }
 
 void read_thinking(const Field& body, const Field& effort, Conversation& conversation) {

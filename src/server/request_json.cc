@@ -21,7 +21,7 @@ std::string shortened(std::string_view text, size_t most) {
 // The library's own builder has no limits, and searches an ordered object for each key that it adds.
 class BoundedBuilder {
  public:
-  explicit BoundedBuilder(const std::string& field) : field_(field) {}
+  BoundedBuilder(const std::string& field, LongIntegers long_integers) : field_(field), long_integers_(long_integers) {}
 
   Json take() { return std::move(open_.front().values.front()); }
 
@@ -29,7 +29,11 @@ class BoundedBuilder {
   bool boolean(bool value) { return add(value); }
   bool number_integer(int64_t value) { return add(value); }
   bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string&) { return add(value); }
+  bool number_float(double value, const std::string& text) {
+    const bool keeps_text =
+        long_integers_ == LongIntegers::kStrings && text.find_first_not_of("-0123456789") == std::string::npos;
+    return keeps_text ? add(text) : add(value);
+  }
   bool string(std::string& value) { return add(std::move(value)); }
   bool binary(Json::binary_t&) { return false; }
   bool start_array(size_t) { return open(); }
@@ -86,6 +90,7 @@ class BoundedBuilder {
   }
 
   const std::string& field_;
+  LongIntegers long_integers_;
   std::vector<Container> open_{1};
   size_t values_ = 0;
 };
@@ -102,8 +107,8 @@ std::optional<int64_t> whole_number(const Json& value) {
 
 }  // namespace
 
-Json parse_request_json(std::string_view text, const std::string& field) {
-  BoundedBuilder builder(field);
+Json parse_request_json(std::string_view text, const std::string& field, LongIntegers long_integers) {
+  BoundedBuilder builder(field, long_integers);
   Json::sax_parse(text, &builder);
   Json value = builder.take();
   if (!value.is_object()) refuse(field, "{} must be a JSON object", subject(field));

@@ -16,8 +16,12 @@ namespace dunlin {
 constexpr size_t kMaxJsonDepth = 128;
 constexpr size_t kMaxJsonValues = 8'000'000;
 
+// What an integer past 64 bits becomes. Only a string keeps its digits.
+enum class LongIntegers : uint8_t { kFloats, kStrings };
+
 // Linear in the text, however wide its objects are. `field` is empty for a whole body.
-Json parse_request_json(std::string_view text, const std::string& field = {});
+Json parse_request_json(std::string_view text, const std::string& field = {},
+                        LongIntegers long_integers = LongIntegers::kFloats);
 
 // A JSON string. Bytes that are not UTF-8 become U+FFFD.
 std::string json_quoted(std::string_view text);

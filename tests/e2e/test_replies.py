@@ -89,6 +89,14 @@ def test_special_tokens_are_text_only_inside_a_call(m3_tokenizer, stream):
     assert (reply["content"], reply["tool_calls"]) == ("ab", [{"name": "write", "arguments": arguments}])
 
 
+def test_a_long_integer_keeps_its_digits_in_the_history(m3_tokenizer):
+    reply = "</mm:think>" + tool_block(("wait", {"seconds": -(10**25) - 1}))
+    with scripted(lambda _: reply, m3_tokenizer) as m3:
+        message = ask(m3, False, tools=TOOLS)[0].message
+        ask(m3, False, [*USER, message.model_dump()], tools=TOOLS)
+        assert m3.turns[1].prompt.startswith(m3.turns[0].prompt + reply)
+
+
 @both_ways
 def test_tags_quoted_in_the_prompt_do_not_open_reasoning(server, stream):
     server.will_say("Plain.", "Hm</mm:think>So.")
