@@ -20,3 +20,4 @@ dependencies:
   - pip:
       - selenium>=4.51,<5  # conda-forge's needs a package that it does not build for Arm
       - claude-agent-sdk==0.2.207  # carries Claude Code
+      - openai-codex==0.173.0  # carries the Codex program

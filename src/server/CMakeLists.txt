@@ -3,6 +3,7 @@ dunlin_library(server
           request_fields.cc request_json.cc served_model.cc whole_reply.cc
           anthropic_answer.cc anthropic_conversation.cc anthropic_request.cc anthropic_tools.cc
           openai_answer.cc openai_conversation.cc openai_logprobs.cc openai_message.cc openai_request.cc
+          responses_answer.cc responses_custom_input.cc responses_input.cc responses_request.cc responses_tools.cc
   USES dunlin_base dunlin_text beast OpenSSL::Crypto prometheus-cpp::core)
 
 # The chat page's files become string literals. That is done while configuring, as the linters build nothing.

@@ -16,6 +16,7 @@
 #include "server/openai_answer.h"
 #include "server/openai_request.h"
 #include "server/page.h"
+#include "server/responses_request.h"
 
 namespace dunlin {
 namespace {
@@ -98,12 +99,16 @@ void detokenize(const Call& call) {
 void start(const Call& call, const Generation& generation) {
   // Plain text is written on the event loop, which saves each token a change of thread.
   const auto run = generation.is_bulky ? &HttpServer::run_on_worker : &HttpServer::run_on_loop;
-  const auto reply = call.model.start(generation.prompts, generation.options,
-                                      {.schedule = std::bind_front(run, &call.server),
-                                       .on_start = std::bind_front(&AnswerWriter::begin, generation.writer),
-                                       .on_events = std::bind_front(&AnswerWriter::add, generation.writer),
-                                       .arrival = call.request.received});
-  call.client->on_disconnect([reply] { reply->cancel(); });
+  try {
+    const auto reply = call.model.start(generation.prompts, generation.options,
+                                        {.schedule = std::bind_front(run, &call.server),
+                                         .on_start = std::bind_front(&AnswerWriter::begin, generation.writer),
+                                         .on_events = std::bind_front(&AnswerWriter::add, generation.writer),
+                                         .arrival = call.request.received});
+    call.client->on_disconnect([reply] { reply->cancel(); });
+  } catch (const ContextOverflow& overflow) {
+    if (!generation.writer->report_overflow(overflow)) throw;
+  }
 }
 
 void generate(const Call& call, Generation generation) {
@@ -131,6 +136,10 @@ void count_tokens(const Call& call) {
       fmt::format(R"({{"input_tokens":{}}})", count_message_tokens(Field(call.read_body_for_any_model()), call.model)));
 }
 
+void responses(const Call& call) {
+  generate(call, read_responses_request(Field(call.read_body_for_any_model()), call.model, call.client));
+}
+
 struct Route {
   std::string_view path;
   std::string_view method;  // empty for any
@@ -145,6 +154,7 @@ constexpr std::array kRoutes{
     Route{"/v1/completions", "POST", complete},
     Route{"/v1/messages", "POST", messages, true, anthropic_error},
     Route{"/v1/messages/count_tokens", "POST", count_tokens, true, anthropic_error},
+    Route{"/v1/responses", "POST", responses},
     Route{"/v1/models", "GET", models},
     Route{"/tokenize", "POST", tokenize},
     Route{"/detokenize", "POST", detokenize},

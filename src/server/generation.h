@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "server/api_error.h"
 #include "server/reply.h"
 #include "server/served_model.h"
 
@@ -19,6 +20,9 @@ class AnswerWriter {
   // The request is accepted. Until this, it can still be refused with a status.
   virtual void begin() = 0;
   virtual void add(std::span<ReplyEvent> events, bool last) = 0;
+
+  // Comes in place of all that when the prompt does not fit. False leaves the refusal to a status.
+  virtual bool report_overflow(const ContextOverflow&) { return false; }
 };
 
 // What each protocol reads a request into.
