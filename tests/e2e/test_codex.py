@@ -155,13 +155,14 @@ def test_a_screenshot_fails_only_the_turn_that_attaches_it(server, codex):
     assert_each_extends_the_last(server.turns)
 
 
-def test_it_compacts_after_an_overflow(server, codex):
+def test_it_knows_an_overflow_and_trims_its_history_until_a_summary_fits(server, codex):
     server.will_say("</mm:think>" + " word" * 15_000, "The gist.", "Onward.")
     codex.answer("Talk.")
-    assert "ran out of room" in codex.failure("More" + " more" * 8_000)
-    assert codex.answer("Go on.") == "Onward."
+    assert "ran out of room" in codex.failure("More" + " more" * 12_000)
+    assert codex.answer("Go on.", f"--config=model_context_window={CONTEXT}") == "Onward."
     _, summary, after = server.turns
-    assert SUMMARISE in summary.prompt and "The gist." in after.prompt and " word word" not in after.prompt
+    assert SUMMARISE in summary.prompt and "Talk." not in summary.prompt
+    assert "The gist." in after.prompt and " word word" not in after.prompt
 
 
 def test_it_compacts_in_time_when_it_knows_the_window(server, codex):
