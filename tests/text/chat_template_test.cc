@@ -90,9 +90,17 @@ TEST(ChatTemplate, BoundsRecursionWorkAndMemory) {
     return "{% set ns = namespace(v=" + start + ") %}{% for i in range(999) %}{% set ns.v = " + step +
            " %}{% endfor %}";
   };
+  // Uses up 98% of the work, cheaply.
+  const std::string spent = "{% set s = 'a' * 160000 %}{% for i in range(980) if 'b' in s %}{% endfor %}";
+  ASSERT_EQ(render(spent + "{{ range(9999) | list | length }}"), "9999");
   const std::pair<std::string, std::string> cases[] = {
       {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "too deeply"},
       {"{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "too much work"},
+      {"{{ 'a' | map(" + repeated("'map', ", 20'000) + "'list') | list }}", "too many arguments"},
+      {spent + "{{ range(9999) | unique | list }}", "too much work"},
+      {spent + "{{ ([[1]] * 9999) | sum(start=[]) }}", "too much work"},
+      {spent + "{{ range(9999) | select('in', range(9999)) | list }}", "too much work"},
+      {spent + "{% set text = 'a' * 99999 %}{% for i in range(999) if 'b' is in text %}{% endfor %}", "too much work"},
       {"{{ 'ab' * 10 ** 15 }}", "longer than"},
       {"{{ 9 ** (9 ** 9) }}", "too large"},
       {growing("'a'", "ns.v ~ ns.v"), "too much work"},

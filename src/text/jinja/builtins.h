@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "text/jinja/value.h"
+#include "text/jinja/work.h"
 
 // The filters, tests, methods and functions that a template can call.
 namespace dunlin::jinja {
@@ -39,6 +40,7 @@ struct Call {
   std::vector<Value> positional;
   std::vector<std::pair<std::string_view, Value>> named;
   std::deque<Dict>* namespaces = nullptr;  // where a new one lives
+  Work* work = nullptr;                    // for what takes more than reading `self` and writing the result
 
   // Matches the arguments with these parameters. Throws an Error for any that is left over.
   template <class... Names>

@@ -11,7 +11,6 @@
 namespace dunlin::jinja {
 namespace {
 
-// A unit of work is one expression, one item of a list, or 16 bytes of text.
 constexpr int64_t kBaseWork = 10'000'000;
 constexpr int64_t kWorkPerInputWeight = 256;
 constexpr int64_t kObjectWork = 8;  // a loop or namespace stays in memory to the end
@@ -23,7 +22,7 @@ class Evaluator {
  public:
   Evaluator(const Program& program, const Dict& variables)
       : globals_(program.symbols.size()),
-        work_left_(kBaseWork + kWorkPerInputWeight * static_cast<int64_t>(variables.extent().weight)) {
+        work_(kBaseWork + kWorkPerInputWeight * static_cast<int64_t>(variables.extent().weight)) {
     for (const auto& [name, symbol] : program.symbols) {
       const Value* given = variables.find(borrowed(name));
       const Builtin* function = find_function(name);
@@ -45,7 +44,7 @@ class Evaluator {
   // One level of recursion, which is one unit of work too.
   struct Descent {
     explicit Descent(Evaluator& evaluator) : depth(evaluator.depth_) {
-      evaluator.spend(1);
+      evaluator.work_.spend(1);
       if (++depth > kMaxDepth) fail("macros call each other too deeply");
     }
     ~Descent() { --depth; }
@@ -72,14 +71,9 @@ class Evaluator {
     size_t frame_start_;
   };
 
-  void spend(size_t work) {
-    work_left_ -= static_cast<int64_t>(work);
-    if (work_left_ < 0) fail("rendering takes too much work for a conversation of this size");
-  }
-
   // Pays for a value that was just built or read through.
   Value paid(Value value) {
-    spend(value.own_weight());
+    work_.spend(value.own_weight());
     return value;
   }
 
@@ -113,7 +107,7 @@ class Evaluator {
   }
 
   void output(const Value& value, std::string& out) {
-    spend(value.weight());
+    work_.spend(value.weight());
     print(out, value);
   }
 
@@ -160,7 +154,7 @@ class Evaluator {
   }
 
   Flow run_loop(const Statement& statement, std::string& out) {
-    spend(kObjectWork);
+    work_.spend(kObjectWork);
     Loop& loop = loops_.emplace_back(loop_items(statement));
     // As in Jinja, `else` runs unless some pass got to the end of the body.
     bool completed = false;
@@ -254,7 +248,7 @@ class Evaluator {
   Value index(const Expression& expression) {
     const Expressions& operands = expression.operands;
     const Value object = evaluate(*operands[0]), first = evaluate(*operands[1]);
-    if (object.text()) spend(object.weight());
+    if (object.text()) work_.spend(object.weight());
     if (expression.kind == Expression::Kind::kSubscript) return subscript(object, first);
     const Value stop = evaluate(*operands[2]);
     return paid(slice(object, first, stop, evaluate(*operands[3])));
@@ -262,21 +256,12 @@ class Evaluator {
 
   Value binary(const Expression& expression) {
     const Value left = evaluate(*expression.operands[0]), right = evaluate(*expression.operands[1]);
-    Value result = apply(expression.op, left, right);
-    if (expression.op == Operator::kIn || expression.op == Operator::kNotIn) {
-      spend(right.dict() ? left.weight() : right.weight());
-    } else if (result.is<bool>()) {
-      spend(std::min(left.weight(), right.weight()));
-    } else {
-      const bool grew_in_place = result.text() && left.text() && result.text()->owner == left.text()->owner;
-      spend((grew_in_place ? right : result).own_weight());
-    }
-    return result;
+    return apply(expression.op, left, right, work_);
   }
 
   Value call(const Expression& expression) {
     const Expressions& operands = expression.operands;
-    Call given{.self = evaluate(*operands[0]), .namespaces = &namespaces_};
+    Call given{.self = evaluate(*operands[0]), .namespaces = &namespaces_, .work = &work_};
     const size_t first_named = operands.size() - expression.keywords.size();
     for (size_t i = 1; i < operands.size(); ++i) {
       Value argument = evaluate(*operands[i]);
@@ -292,13 +277,13 @@ class Evaluator {
     if (expression.kind == Expression::Kind::kCall) {
       if (self.is<const Statement*>()) return call_macro(**self.get<const Statement*>(), given);
       if (!self.is<const Builtin*>()) self.reject("a macro or function");
-      spend(kObjectWork);
+      work_.spend(kObjectWork);
       return paid((*self.get<const Builtin*>())->call(given));
     }
-    if (self.text()) spend(self.weight());
+    if (self.text()) work_.spend(self.weight());
     if (expression.kind == Expression::Kind::kMethod) return paid(call_method(expression.name, given));
     if (!expression.builtin->reads_items) return expression.builtin->call(given);
-    spend(self.own_weight());
+    work_.spend(self.own_weight());
     return paid(expression.builtin->call(given));
   }
 
@@ -327,7 +312,7 @@ class Evaluator {
   // Values only point at these, so that they can refer to each other without leaking.
   std::deque<Dict> namespaces_;
   std::deque<Loop> loops_;
-  int64_t work_left_;
+  Work work_;
   int depth_ = 0;
   int line_ = 1;
 };

@@ -203,6 +203,8 @@ Value unique(const Call& call) {
   Dict seen;
   List list(List::Kind::kIterator);
   for (const auto& [key, item] : keyed_items(call.self, path, case_sensitive)) {
+    // Only strings are found by their hash.
+    call.work->spend(key.weight() * (key.text() ? 1 : seen.entries().size()));
     if (seen.find(key)) continue;
     seen.set(key, None{});
     list.append(item);
@@ -214,7 +216,7 @@ Value sum(const Call& call) {
   const auto [path, start] = call.bind("attribute", "start");
   const Value all = iterate(call.self);
   Value total = start.value_or(Integer{0});
-  for (const Value& item : all.list()->items) total = apply(Operator::kAdd, total, follow(item, path));
+  for (const Value& item : all.list()->items) total = apply(Operator::kAdd, total, follow(item, path), *call.work);
   return total;
 }
 
@@ -267,14 +269,20 @@ Value default_filter(const Call& call) {
 
 // A filter or test that another one calls by name, with the arguments after that name.
 struct Delegate {
+  static constexpr size_t kMaxArguments = 16;  // which bounds the recursion of map('map', 'map', ...)
+
   Delegate(const Call& outer, size_t position, const Builtin* (*find)(std::string_view))
-      : call{.positional = {outer.positional.begin() + position + 1, outer.positional.end()}, .named = outer.named} {
+      : call{.positional = {outer.positional.begin() + position + 1, outer.positional.end()},
+             .named = outer.named,
+             .work = outer.work} {
+    if (call.positional.size() > kMaxArguments) fail("too many arguments");
     const std::string_view name = outer.positional[position].require_text().view;
     builtin = find(name);
     if (!builtin) fail("the filter or test '{}' is not supported", name);
   }
 
   Value operator()(Value item) {
+    call.work->spend(builtin->reads_items ? item.own_weight() : 1);
     call.self = std::move(item);
     return builtin->call(call);
   }

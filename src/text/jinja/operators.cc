@@ -170,6 +170,19 @@ Value apply(Operator op, const Value& left, const Value& right) {
   }
 }
 
+Value apply(Operator op, const Value& left, const Value& right, Work& work) {
+  Value result = apply(op, left, right);
+  if (op == Operator::kIn || op == Operator::kNotIn) {
+    work.spend(right.dict() ? left.weight() : right.weight());
+  } else if (result.is<bool>()) {
+    work.spend(std::min(left.weight(), right.weight()));
+  } else {
+    const bool grew_in_place = result.text() && left.text() && result.text()->owner == left.text()->owner;
+    work.spend((grew_in_place ? right : result).own_weight());
+  }
+  return result;
+}
+
 Value negate(const Value& value) {
   if (!value.number()) value.reject("a number");
   return value.integer() ? Value(-*value.integer()) : Value(-*value.number());

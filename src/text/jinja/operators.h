@@ -1,6 +1,7 @@
 #pragma once
 
 #include "text/jinja/value.h"
+#include "text/jinja/work.h"
 
 // What the operators of a template do. Each throws an Error where Python raises one.
 namespace dunlin::jinja {
@@ -25,6 +26,8 @@ enum class Operator {
 };
 
 Value apply(Operator op, const Value& left, const Value& right);
+// Pays for it too.
+Value apply(Operator op, const Value& left, const Value& right, Work& work);
 
 Value negate(const Value& value);
 

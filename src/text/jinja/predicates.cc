@@ -13,7 +13,7 @@ Value property(const Call& call) {
 
 template <Operator kOperator>
 Value comparison(const Call& call) {
-  return apply(kOperator, call.self, call.bind("other")[0].value());
+  return apply(kOperator, call.self, call.bind("other")[0].value(), *call.work);
 }
 
 template <class Type>
@@ -53,7 +53,8 @@ Value is_divisible(const Call& call) {
 Value is_same(const Call& call) {
   const Value other = call.bind("other")[0].value();
   if (call.self.list() || call.self.dict()) return call.self.list() == other.list() && call.self.dict() == other.dict();
-  return is_defined(other) && call.self.type_name() == other.type_name() && call.self == other;
+  return is_defined(other) && call.self.type_name() == other.type_name() &&
+         apply(Operator::kEqual, call.self, other, *call.work).truthy();
 }
 
 constexpr Builtin kTests[] = {

@@ -38,9 +38,11 @@ bool ends_line(char32_t c) {
 bool is_space(char32_t character) { return is_white_space(character) || (character >= 0x1C && character <= 0x1F); }
 
 std::string_view strip(std::string_view text, Sides sides, std::optional<std::string_view> characters) {
+  std::u32string listed;
+  for (size_t position = 0; characters && position < characters->size();) listed += next_char(*characters, position);
+  std::ranges::sort(listed);
   const auto strips = [&](char32_t character) {
-    if (!characters) return is_space(character);
-    return !strip_left(*characters, [&](char32_t listed) { return listed != character; }).empty();
+    return characters ? std::ranges::binary_search(listed, character) : is_space(character);
   };
   if (sides != Sides::kRight) text = strip_left(text, strips);
   return sides == Sides::kLeft ? text : strip_right(text, strips);
