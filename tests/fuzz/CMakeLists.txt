@@ -1,0 +1,11 @@
+add_executable(fuzz EXCLUDE_FROM_ALL main.cc reply_target.cc safetensors_target.cc template_target.cc)
+target_include_directories(fuzz PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(fuzz PRIVATE DUNLIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(fuzz PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+# For a long run only the libraries' code counts as coverage. For a short one, compiling takes longer than running.
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES sanitize-coverage)
+  target_compile_options(fuzz PRIVATE -fno-sanitize-coverage=trace-pc)
+else()
+  target_compile_options(fuzz PRIVATE -O0)
+endif()
+target_link_libraries(fuzz PRIVATE dunlin_checkpoint dunlin_text)
