@@ -61,6 +61,23 @@ in_build_environment() {
   PATH=$envs/build/bin:$PATH CXX=$envs/build/bin/g++ CMAKE_PREFIX_PATH=$envs/build "$@"
 }
 
+# Fetches XGrammar and compiles it, once for all builds.
+build_xgrammar() {
+  local prefix=$envs/xgrammar stamp
+  stamp=$(cat "$envs/build/created-from" "$root"/{environments/xgrammar.txt,cmake/xgrammar/*})
+  [[ -f $prefix/created-from && $(<"$prefix/created-from") == "$stamp" ]] && return
+  environment pip environments/pip.yml
+  echo "Compiling XGrammar..."
+  rm -rf "$prefix"
+  "$envs/pip/bin/python" -m pip download --quiet --no-deps --no-build-isolation --require-hashes \
+    --requirement "$root/environments/xgrammar.txt" --dest "$prefix"
+  tar -xzf "$prefix"/xgrammar-*.tar.gz -C "$prefix" --strip-components=1 --touch --no-same-owner
+  in_build_environment cmake -S "$root/cmake/xgrammar" -B "$prefix/build" -G Ninja --log-level=WARNING \
+    -DCMAKE_CXX_FLAGS=-DNDEBUG "-DXGRAMMAR_DIR=$prefix"
+  in_build_environment ninja -C "$prefix/build" -j "$jobs" | progress
+  echo "$stamp" >"$prefix/created-from"
+}
+
 cuda_architectures=(80 89 90a 100a 103a 120a)
 
 # Prints the architectures of this machine's GPUs, as a CMake list. For any other chip or driver, dunlin gives the cause.
@@ -96,6 +113,7 @@ cuda_environments() {
 configure() {
   local folder=$root/build/$1 flags=("-DDUNLIN_CUDA_ARCHITECTURES=$3") nvcc
   environment build environment.yml
+  build_xgrammar >&2
   # Once they have been fetched, the tests use CUDA's headers too.
   if [[ -n $3 || -d $envs/cutlass ]]; then
     cuda_environments

@@ -1,7 +1,6 @@
 #include "text/reply/schema.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <unordered_set>
 
@@ -30,10 +29,6 @@ struct SchemaNode {
 
 namespace {
 
-// In the order of Type.
-constexpr std::array<std::string_view, 7> kTypeNames = {"null",   "boolean", "integer", "number",
-                                                        "string", "array",   "object"};
-
 const Json* field(const Json& schema, const char* key) {
   const auto found = schema.find(key);
   return found == schema.end() ? nullptr : &*found;
@@ -42,12 +37,6 @@ const Json* field(const Json& schema, const char* key) {
 const Json* field(const Json& schema, const char* key, Json::value_t kind) {
   const Json* found = field(schema, key);
   return found && found->type() == kind ? found : nullptr;
-}
-
-Type type_of(const Json& value) {
-  if (value.is_number()) return value.is_number_integer() ? Type::kInteger : Type::kNumber;
-  if (value.is_structured()) return value.is_array() ? Type::kArray : Type::kObject;
-  return value.is_string() ? Type::kString : value.is_boolean() ? Type::kBoolean : Type::kNull;
 }
 
 std::string percent_decoded(std::string_view text) {
@@ -61,16 +50,6 @@ std::string percent_decoded(std::string_view text) {
     if (escape) at += 2;
   }
   return decoded;
-}
-
-// Null unless the reference is a pointer to a part of `document`.
-const Json* resolve(std::string_view reference, const Json& document) {
-  if (!reference.starts_with('#')) return nullptr;
-  try {
-    return &document.at(Json::json_pointer(percent_decoded(reference.substr(1))));
-  } catch (const Json::exception&) {
-    return nullptr;
-  }
 }
 
 void read_branches(const Json& source, SchemaNode& node) {
@@ -133,6 +112,21 @@ void read_types(const Json& source, SchemaNode& node) {
 }
 
 }  // namespace
+
+Type type_of(const Json& value) {
+  if (value.is_number()) return value.is_number_integer() ? Type::kInteger : Type::kNumber;
+  if (value.is_structured()) return value.is_array() ? Type::kArray : Type::kObject;
+  return value.is_string() ? Type::kString : value.is_boolean() ? Type::kBoolean : Type::kNull;
+}
+
+const Json* resolve(std::string_view reference, const Json& document) {
+  if (!reference.starts_with('#')) return nullptr;
+  try {
+    return &document.at(Json::json_pointer(percent_decoded(reference.substr(1))));
+  } catch (const Json::exception&) {
+    return nullptr;
+  }
+}
 
 bool Schema::has_types() const {
   return std::ranges::any_of(nodes_, [](const SchemaNode* node) { return !node->types.empty(); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,6 +21,15 @@ constexpr size_t kMaxBranches = 1024;
 
 enum class Type : uint8_t { kNull, kBoolean, kInteger, kNumber, kString, kArray, kObject };
 
+// In the order of Type.
+inline constexpr std::array<std::string_view, 7> kTypeNames = {"null",   "boolean", "integer", "number",
+                                                               "string", "array",   "object"};
+
+Type type_of(const Json& value);
+
+// Null unless the reference is a pointer to a part of `document`.
+const Json* resolve(std::string_view reference, const Json& document);
+
 struct SchemaNode;
 
 // All the subschemas that may describe one value, in the order of their declaration.
@@ -33,6 +43,8 @@ class Schema {
 
   // The first declared type that is one of `fitting`, or that is a string which `text` may be.
   std::optional<Type> first_fit(std::span<const Type> fitting, const std::string& text) const;
+
+  auto operator<=>(const Schema&) const = default;
 
  private:
   friend class SchemaIndex;

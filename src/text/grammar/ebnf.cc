@@ -1,0 +1,95 @@
+#include "text/grammar/ebnf.h"
+
+#include <fmt/ranges.h>
+
+#include "base/error.h"
+
+namespace dunlin::grammar {
+namespace {
+
+// XGrammar lets overlong forms into a range that spans two lengths of UTF-8. These gaps keep ranges from doing so.
+CharSet well_formed(const CharSet& chars) {
+  static const CharSet gaps = {{0x80, 0x80}, {0x7FF, 0x7FF}, {0xD800, 0xDFFF}, {0xFFFF, 0xFFFF}};
+  CharSet kept = chars - gaps;
+  if (kept.empty()) fail("a pattern needs a character that cannot be written there");
+  return kept;
+}
+
+std::string quantifier(Count count) {
+  if (count == Count{1, 1}) return "";
+  if (count == Count{}) return "*";
+  return count.bounded() ? fmt::format("{{{},{}}}", count.min, count.max) : fmt::format("{{{},}}", count.min);
+}
+
+std::string regex_of(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
+  if (pattern.is_run()) return spell(pattern.chars) + quantifier(pattern.repeats);
+  std::vector<std::string> branches;
+  for (const std::vector<Pattern>& parts : pattern.branches) {
+    std::string& branch = branches.emplace_back();
+    for (const Pattern& part : parts) branch += regex_of(part, spell);
+  }
+  return fmt::format("({}){}", fmt::join(branches, "|"), quantifier(pattern.repeats));
+}
+
+}  // namespace
+
+std::string Ebnf::rule(const std::string& body) {
+  const auto [known, is_new] = names_.try_emplace(body);
+  if (is_new) define(known->second = new_name(), body);
+  return known->second;
+}
+
+std::string Ebnf::new_name() { return fmt::format("r{}", count_++); }
+
+void Ebnf::define(const std::string& name, const std::string& body) {
+  text_ += name + " ::= ";
+  for (const char byte : body) text_ += byte == '@' ? std::string_view(name) : std::string_view(&byte, 1);
+  text_ += '\n';
+  if (text_.size() > kMaxGrammarBytes) fail("its grammar is longer than {} bytes", kMaxGrammarBytes);
+}
+
+std::string literal(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char byte : text) {
+    if (byte == '"' || byte == '\\') quoted += '\\';
+    const bool plain = static_cast<uint8_t>(byte) >= ' ' && byte != '@';
+    quoted += plain ? std::string(1, byte) : fmt::format("\\u{:04x}", static_cast<int>(byte));
+  }
+  return quoted + '"';
+}
+
+std::string one_of(const std::vector<std::string>& choices) {
+  if (choices.empty()) fail("no value can be written for it");
+  return choices.size() == 1 ? choices[0] : fmt::format("({})", fmt::join(choices, " | "));
+}
+
+std::string repeat(const std::string& expression, Count count) {
+  return count.max == 0 ? literal("") : fmt::format("({}){}", expression, quantifier(count));
+}
+
+std::string char_class(const CharSet& chars) {
+  const CharSet others = ~well_formed(chars);
+  std::string text = "[^";
+  for (const auto& [first, last] : others.ranges()) {
+    text += fmt::format("\\U{:08x}-\\U{:08x}", uint32_t{first}, uint32_t{last});
+  }
+  return text + ']';
+}
+
+std::string regex_class(const CharSet& chars) {
+  const CharSet members = well_formed(chars);
+  std::string text = "[";
+  for (const auto& [first, last] : members.ranges()) {
+    text += fmt::format("\\u{{{:x}}}", uint32_t{first});
+    if (last > first) text += fmt::format("-\\u{{{:x}}}", uint32_t{last});
+  }
+  return text + ']';
+}
+
+std::string matching(std::string_view regex) { return "Regex(" + literal(regex) + ')'; }
+
+std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
+  return matching(regex_of(pattern, spell));
+}
+
+}  // namespace dunlin::grammar

@@ -1,0 +1,160 @@
+#include "text/grammar/sources.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "text/grammar/value_rules.h"
+#include "text/grammar/vocabulary.h"
+
+namespace dunlin::grammar {
+namespace {
+
+constexpr int kMaxJsonDepth = 128;
+constexpr size_t kMaxEbnfBytes = 64 << 10;
+
+const Json kAnyObject = {{"type", "object"}};
+const Json kEmptyObject = {{"type", "object"}, {"properties", Json::object()}};
+
+Json parse_source(const std::string& text) {
+  if (text.size() > kMaxSchemaBytes) fail("it is longer than {} bytes", kMaxSchemaBytes);
+  const auto limit_depth = [](int depth, Json::parse_event_t, const Json&) {
+    if (depth > kMaxJsonDepth) fail("it nests more than {} deep", kMaxJsonDepth);
+    return true;
+  };
+  Json source = Json::parse(text, limit_depth, /*allow_exceptions=*/false);
+  if (source.is_discarded()) fail("it is not valid JSON");
+  return source;
+}
+
+std::string json_grammar(const Json& schema) {
+  Ebnf ebnf;
+  return ebnf.finish(write_json(ebnf, read_shapes(schema, Enforcement::kExact)));
+}
+
+// The first form of structural tags, which had only JSON between triggered tags.
+Json format_of_structures(const Json& tag) {
+  Json tags = Json::array();
+  for (const Json& structure : tag.at("structures")) {
+    const Json content = {{"type", "json_schema"}, {"json_schema", structure.at("schema")}};
+    tags.push_back(
+        {{"type", "tag"}, {"begin", structure.at("begin")}, {"content", content}, {"end", structure.at("end")}});
+  }
+  return {{"type", "triggered_tags"}, {"triggers", tag.at("triggers")}, {"tags", tags}};
+}
+
+// XGrammar passes over many keywords in silence, so plain JSON gets our grammar, and other styles our check.
+void replace_schemas(Json& format) {
+  if (format.is_object() && format.contains("json_schema")) {
+    const std::string grammar = json_grammar(format["json_schema"]);
+    const bool is_plain = format.size() == (format.contains("style") && format["style"] == "json" ? 3 : 2);
+    if (is_plain && format["type"] == "json_schema") format = {{"type", "grammar"}, {"grammar", grammar}};
+  } else if (format.is_structured()) {
+    for (Json& part : format) replace_schemas(part);
+  }
+}
+
+std::string structural_tag(const std::string& text) {
+  try {
+    const Json tag = parse_source(text);
+    Json format = tag.contains("structures") ? format_of_structures(tag) : tag.at("format");
+    replace_schemas(format);
+    std::string source = Json{{"type", "structural_tag"}, {"format", format}}.dump();
+    if (source.size() > kMaxGrammarBytes) fail("its grammar is longer than {} bytes", kMaxGrammarBytes);
+    return source;
+  } catch (const Json::exception&) {
+    fail("it needs a `format`, or else `triggers` and `structures` that each have `begin`, `schema` and `end`");
+  }
+}
+
+std::string write_arguments(Ebnf& ebnf, const Json& schema, Markup markup, Enforcement enforcement) {
+  std::vector<Shape> shapes = read_shapes(schema, enforcement);
+  // Arguments are an object, even if the schema does not say so.
+  std::erase_if(shapes[kRootShape], [](const Form& form) { return !std::holds_alternative<Object>(form); });
+  if (shapes[kRootShape].empty()) fail("its parameters are not an object");
+  return markup == Markup::kMiniMaxM3 ? write_m3_arguments(ebnf, shapes, schema, enforcement)
+                                      : write_json(ebnf, shapes);
+}
+
+bool has_grammar(const Json& schema, Markup markup) {
+  try {
+    Ebnf trial;
+    write_arguments(trial, schema, markup, Enforcement::kBestEffort);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+class CallWriter {
+ public:
+  CallWriter(Ebnf& ebnf, Markup markup, bool forced) : ebnf_(ebnf), markup_(markup), forced_(forced) {}
+
+  // Without the parts that all calls share.
+  std::string write(const Tool& tool) {
+    const auto is_markup = [](char byte) { return static_cast<uint8_t>(byte) < ' ' || byte == '>'; };
+    if (tool.name.empty() || std::ranges::any_of(tool.name, is_markup)) fail("its name cannot be written in a call");
+    const bool is_m3 = markup_ == Markup::kMiniMaxM3;
+    return literal(is_m3 ? '"' + tool.name + "\">" : Json(tool.name).dump() + ", \"arguments\": ") + ' ' +
+           arguments(tool);
+  }
+
+ private:
+  std::string arguments(const Tool& tool) {
+    const Json& schema = tool.parameters.is_null() ? kEmptyObject : tool.parameters;
+    if (tool.strict.value_or(false)) return write_arguments(ebnf_, schema, markup_, Enforcement::kExact);
+    if (forced_ && has_grammar(schema, markup_))
+      return write_arguments(ebnf_, schema, markup_, Enforcement::kBestEffort);
+    if (any_arguments_.empty()) any_arguments_ = write_arguments(ebnf_, kAnyObject, markup_, Enforcement::kExact);
+    return any_arguments_;
+  }
+
+  Ebnf& ebnf_;
+  Markup markup_;
+  bool forced_;
+  std::string any_arguments_;
+};
+
+}  // namespace
+
+GrammarSource content_source(const ContentFormat& format) {
+  using enum ContentFormat::Kind;
+  if (format.kind == kJsonObject) return {json_grammar(kAnyObject)};
+  if (format.kind == kJsonSchema) return {json_grammar(parse_source(format.source))};
+  if (format.kind == kStructuralTag) return {structural_tag(format.source), GrammarSource::Notation::kStructuralTag};
+  if (format.kind == kEbnf) {
+    if (format.source.size() > kMaxEbnfBytes) fail("it is longer than {} bytes", kMaxEbnfBytes);
+    return {format.source};
+  }
+  std::vector<std::string> choices;
+  if (format.kind == kRegex) choices.push_back(matching(Pattern::parse(format.source), regex_class));
+  for (const std::string& choice : format.choices) choices.push_back(literal(choice));
+  Ebnf ebnf;
+  return {ebnf.finish(ebnf.rule(one_of(choices)))};
+}
+
+GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax) {
+  Ebnf ebnf;
+  CallWriter writer(ebnf, syntax.calls, rules.tool_choice == ToolChoice::kRequired);
+  std::vector<std::string> calls;
+  for (const Tool& tool : *syntax.tools) {
+    if (rules.only_tool && tool.name != *rules.only_tool) continue;
+    try {
+      calls.push_back(writer.write(tool));
+    } catch (const Error& error) {
+      fail("tool `{:.200}`: {}", tool.name, error.what());
+    }
+  }
+  if (calls.empty()) fail("none is called `{:.200}`", rules.only_tool.value_or(""));
+
+  const auto marked = [](const char* text) { return literal(kCallSign + std::string(text)); };
+  const Count more{0, rules.parallel_calls ? Count::kUnbounded : 0};
+  if (syntax.calls == Markup::kQwen3) {
+    const std::string call =
+        ebnf.rule(marked("\n{\"name\": ") + ' ' + one_of(calls) + ' ' + literal("}\n</tool_call>"));
+    return {ebnf.finish(call + ' ' + repeat(literal("\n") + ' ' + call, more))};
+  }
+  const std::string call = ebnf.rule(marked("<invoke name=") + ' ' + one_of(calls) + ' ' + literal("</invoke>\n"));
+  return {ebnf.finish(marked("<tool_call>\n") + ' ' + call + ' ' + repeat(call, more) + ' ' + marked("</tool_call>"))};
+}
+
+}  // namespace dunlin::grammar
