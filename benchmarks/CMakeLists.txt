@@ -7,3 +7,8 @@ add_executable(reply_parsing reply_parsing.cc)
 target_include_directories(reply_parsing PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(reply_parsing PRIVATE dunlin_text)
 dunlin_source_options(reply_parsing)
+
+add_executable(constraints constraints.cc)
+target_compile_options(constraints PRIVATE -O0)
+target_link_libraries(constraints PRIVATE dunlin_text)
+dunlin_source_options(constraints)

@@ -9,6 +9,7 @@
 #include "text/detokenizer.h"
 #include "text/nfc.h"
 #include "text/parsed_reply.h"
+#include "text/random_reply.h"
 #include "text/tokenizer.h"
 
 namespace dunlin {
@@ -45,6 +46,29 @@ Json parse_m3_reply(const Json& request, const Tokenizer& vocabulary, const std:
           {"as_tokens", describe(ParsedReply::join(deltas))}};
 }
 
+// The finished ones of `count` random replies to a schema, as content or as the parameters of a forced, strict tool.
+Json random_replies(const Json& request, const std::string& scratch_folder) {
+  static const Tokenizer vocabulary = write_marked_tokenizer(scratch_folder);
+  static const ConstraintCompiler compiler(vocabulary, vocabulary.vocab_size());
+  const Markup markup = request.at("form") == "qwen3" ? Markup::kQwen3 : Markup::kMiniMaxM3;
+  const std::vector<Tool> tools = {{"f", {}, request.at("schema"), true}};
+  const ReplySyntax syntax{markup, markup, ReplyStart::kOpen, std::make_shared<const std::vector<Tool>>(tools)};
+  ReplyRules rules{.tool_choice = ToolChoice::kRequired};
+  if (request.at("form") == "content") {
+    rules = {{ContentFormat::Kind::kJsonSchema, request.at("schema").dump()}, ToolChoice::kNone};
+  }
+  const ConstraintFactory make = compiler.compile(rules, syntax, {kEnd});
+  std::mt19937 random(1);
+  Json replies = Json::array();
+  for (int count = request.at("count"); count > 0; --count) {
+    const std::optional<ParsedReply> reply = random_reply(vocabulary, *make(), syntax, random);
+    if (!reply) continue;
+    replies.push_back(describe(*reply));
+    replies.back()["dropped"] = reply->dropped.size();
+  }
+  return replies;
+}
+
 Json answer(const Json& request) {
   const std::string call = request.at("call"), folder = request.value("folder", ""), text = request.value("text", "");
   const bool special = request.value("special", false);
@@ -55,6 +79,7 @@ Json answer(const Json& request) {
     return {described.base_vocab_size(), described.vocab_size(), described.eos_token().value_or(-1)};
   }
   if (call == "parse_reply") return parse_m3_reply(request, tokenizer(folder), text);
+  if (call == "random_replies") return random_replies(request, folder);
   if (call == "nfc") {
     std::string buffer;
     return to_nfc(text, buffer);

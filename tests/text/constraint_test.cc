@@ -1,0 +1,258 @@
+// What is allowed, and when. tests/e2e/test_constraints.py validates random replies against their schemas.
+#include <thread>
+
+#include "text/model_folder.h"
+#include "text/random_reply.h"
+
+namespace dunlin {
+namespace {
+
+using enum ContentFormat::Kind;
+using testing::AnyOf;
+using testing::ElementsAre;
+using testing::IsEmpty;
+using testing::MatchesRegex;
+
+constexpr ReplyStart kStarts[] = {ReplyStart::kOpen, ReplyStart::kReasoning, ReplyStart::kContent};
+
+class Constraints : public testing::Test {
+ protected:
+  ConstraintFactory compile() const { return compiler->compile(rules, syntax, {*tokenizer.added_token("<|end|>")}); }
+
+  // Whether a reply may start with these pieces, each tokenized by itself.
+  bool starts(const std::vector<std::string>& pieces) const {
+    const std::unique_ptr<TokenConstraint> constraint = compile()();
+    for (const std::string& piece : pieces) {
+      for (const TokenId token : tokenizer.encode(with_markers(piece), false)) {
+        if (!std::ranges::binary_search(allowed_tokens(*constraint, tokenizer.vocab_size()), token)) return false;
+        constraint->accept(token);
+      }
+    }
+    return true;
+  }
+
+  bool allows(const std::string& reply) const { return starts({reply, "<|end|>"}); }
+
+  std::vector<ParsedReply> random_replies(int count = 30) const {
+    std::mt19937 random(1);
+    std::vector<ParsedReply> replies;
+    const ConstraintFactory make = compile();
+    for (int i = 0; i < count; ++i) {
+      if (const auto reply = random_reply(tokenizer, *make(), syntax, random)) replies.push_back(*reply);
+    }
+    EXPECT_GT(replies.size(), count / 2);
+    return replies;
+  }
+
+  void use_tools(const std::vector<Tool>& tools) { syntax.tools = std::make_shared<const std::vector<Tool>>(tools); }
+
+  void use_bytes() {
+    tokenizer = Tokenizer::bytes();
+    compiler.emplace(tokenizer, tokenizer.vocab_size());
+  }
+
+  static std::string block(const std::string& invokes) { return "§<tool_call>\n" + invokes + "§</tool_call>"; }
+
+  static std::string invoke(const std::string& name, const std::string& elements) {
+    return "§<invoke name=\"" + name + "\">" + elements + "§</invoke>\n";
+  }
+
+  const Json counted = Json::parse(R"({"properties": {"n": {"type": "integer", "maximum": 9}}, "required": ["n"]})");
+  ModelFolder folder;
+  Tokenizer tokenizer = write_marked_tokenizer(folder.path());
+  std::optional<ConstraintCompiler> compiler{std::in_place, tokenizer, tokenizer.vocab_size()};
+  ReplyRules rules;
+  ReplySyntax syntax{Markup::kMiniMaxM3, Markup::kMiniMaxM3};
+};
+
+TEST_F(Constraints, AreEmptyWithoutRules) {
+  use_tools({{"f", {}, counted}});
+  EXPECT_FALSE(needs_grammar(rules, syntax));
+  EXPECT_FALSE(compile());
+}
+
+TEST_F(Constraints, GiveAFullAnswerFromEveryStart) {
+  rules.content = {kChoice, "", {"yes", "<no>", "a@\"b\"\n"}};
+  for (const bool spelled : {false, true}) {
+    if (spelled) use_bytes();
+    for (const Markup markup : {Markup::kMiniMaxM3, Markup::kQwen3}) {
+      for (const ReplyStart start : kStarts) {
+        syntax = {markup, markup, start};
+        if (spelled) rules.thinking_budget = 20;
+        for (const ParsedReply& reply : random_replies()) {
+          EXPECT_THAT(reply.content, AnyOf("yes", "<no>", "a@\"b\"\n")) << reply;
+        }
+      }
+    }
+  }
+}
+
+TEST_F(Constraints, StartAfterTheReasoning) {
+  rules.content = {kRegex, "x[0-9]+"};
+  syntax.start = ReplyStart::kOpen;
+  for (const char* reply : {"x1", "</mm:think>x1", "<mm:think>Hm.</mm:think>x12"}) EXPECT_TRUE(allows(reply)) << reply;
+  for (const char* reply : {"", "x", "Hm.", "<mm:think>x1", "<mm:think>§", "</mm:think></mm:think>x1"}) {
+    EXPECT_FALSE(allows(reply)) << reply;
+  }
+  EXPECT_TRUE(starts({"<mm:think>a</mm:", "think", ">", "x1<|end|>"}));
+  EXPECT_FALSE(starts({"<mm:think>a</mm:", "think", ">", "y"}));
+  EXPECT_FALSE(starts({"<mm:think>a</mm:", "think", ">\n"}));
+  syntax = {Markup::kQwen3, Markup::kQwen3, ReplyStart::kOpen};
+  EXPECT_TRUE(allows("<think>\nHm.\n</think>\n\nx1"));
+}
+
+TEST_F(Constraints, CloseReasoningAtItsBudget) {
+  rules.thinking_budget = 3;
+  syntax.start = ReplyStart::kOpen;
+  for (const bool spelled : {false, true}) {
+    if (spelled) use_bytes();
+    EXPECT_TRUE(allows("<mm:think>abc</mm:think>and so on"));
+    EXPECT_FALSE(starts({"<mm:think>abcd"}));
+    EXPECT_TRUE(allows("no reasoning at all"));
+  }
+  syntax.reasoning = Markup::kNone;
+  EXPECT_THAT([&] { compile(); }, fails_with("--reasoning-parser"));
+}
+
+TEST_F(Constraints, LeaveACallThatEndsTheReasoningOutOfItsBudget) {
+  rules.thinking_budget = 3;
+  syntax.start = ReplyStart::kReasoning;
+  EXPECT_TRUE(allows("a" + block(invoke("f", ""))));
+}
+
+TEST_F(Constraints, BanCallsHoweverTheirMarkerIsSpelled) {
+  rules.tool_choice = ToolChoice::kNone;
+  EXPECT_TRUE(allows("<tool_call> ]<]minimax[> ["));
+  EXPECT_FALSE(starts({"a§"}));
+  EXPECT_FALSE(starts({"a]<]mini", "max[>["}));
+  syntax.calls = Markup::kQwen3;
+  EXPECT_FALSE(starts({"a<tool_call>"}));
+}
+
+TEST_F(Constraints, KeepMarkersAndSpecialTokensOutOfJson) {
+  rules.content = {kJsonObject};
+  EXPECT_TRUE(allows("{\n  \"a\": [1.5e3, \"\\u00e9\\n\", {}, null]\n}"));
+  EXPECT_TRUE(starts({"{\"<file", "name>\""}));
+  for (const char* text : {"<filename>", "<|end|>", "§", "</mm:think>", "\\ud800\""}) {
+    EXPECT_FALSE(starts({"{\"", text})) << text;
+  }
+  EXPECT_FALSE(starts({"["}));
+  EXPECT_FALSE(starts({"{\n" + std::string(41, ' ')}));
+  EXPECT_FALSE(starts({"{\n\n"}));
+}
+
+TEST_F(Constraints, AllowEscapesInStringsOfLimitedLength) {
+  rules.content = {kJsonSchema, R"({"type": "string", "minLength": 2, "maxLength": 40})"};
+  EXPECT_TRUE(allows('"' + std::string(40, 'a') + '"'));
+  EXPECT_FALSE(starts({'"' + std::string(41, 'a')}));
+  EXPECT_FALSE(allows(R"("a")"));
+  EXPECT_TRUE(allows(R"("say \"hi\"\nnow")"));
+}
+
+TEST_F(Constraints, ReadPatternsAsSchemasMeanThem) {
+  const auto use = [&](const char* pattern) {
+    rules.content = {kJsonSchema, Json{{"type", "string"}, {"pattern", pattern}}.dump()};
+  };
+  use("^https://");
+  EXPECT_TRUE(allows(R"("https://a/b")"));
+  use(R"(^C:\\[^\s\d]{2,}?(?<quote>")$)");
+  EXPECT_TRUE(allows(R"("C:\\aé\"")"));
+  EXPECT_FALSE(starts({R"("C:\\a1)"}));
+}
+
+TEST_F(Constraints, ForceCalls) {
+  use_tools({{"f", {}, counted}, {"g"}, {"odd", {}, Json::parse(R"({"$ref": "elsewhere"})")}});
+  rules.tool_choice = ToolChoice::kRequired;
+  const std::string f = invoke("f", "§<n>7§</n>"), g = invoke("g", "");
+  EXPECT_TRUE(allows(block(f + g + invoke("odd", "§<a>b§</a>"))));
+  for (const std::string& reply : {"Sure." + block(f), block(""), block(invoke("f", "")), block(invoke("h", ""))}) {
+    EXPECT_FALSE(allows(reply)) << reply;
+  }
+  rules.only_tool = "g";
+  rules.parallel_calls = false;
+  EXPECT_FALSE(allows(block(f)));
+  EXPECT_FALSE(allows(block(g + g)));
+  for (const Markup markup : {Markup::kMiniMaxM3, Markup::kQwen3}) {
+    for (const ReplyStart start : kStarts) {
+      syntax = {markup, markup, start, syntax.tools};
+      for (const ParsedReply& reply : random_replies(10)) {
+        EXPECT_THAT(reply.calls, ElementsAre(ParsedReply::Call{"g", "{}"})) << reply;
+        EXPECT_THAT(reply.content, IsEmpty());
+      }
+    }
+  }
+}
+
+TEST_F(Constraints, HoldOnlyStrictToolsToTheirSchemas) {
+  use_tools({{"f", {}, counted, true}, {"g", {}, counted}});
+  EXPECT_TRUE(allows("No call."));
+  EXPECT_TRUE(allows("Text." + block(invoke("f", "§<n>7§</n>"))));
+  EXPECT_FALSE(allows(block(invoke("f", "§<n>10§</n>"))));
+  EXPECT_TRUE(allows(block(invoke("g", "§<filename>a]<b\n§</filename>§<n>§<item>x§</item>§</n>"))));
+  EXPECT_FALSE(starts({"§<tool_call>\n§<invoke name=\"g\">§<ab>x§</a>"}));
+  EXPECT_FALSE(starts({"§<tool_call>\n§<invoke name=\"g\">§<ab>x]<]minimax[>", "["}));
+}
+
+TEST_F(Constraints, AllowEitherAFormatOrACall) {
+  use_tools({{"f", {}, counted}});
+  rules.content = {kChoice, "", {"yes"}};
+  EXPECT_TRUE(allows("yes"));
+  EXPECT_TRUE(allows(block(invoke("f", ""))));
+  EXPECT_FALSE(starts({"yes§"}));
+}
+
+TEST_F(Constraints, FollowGrammarsAndStructuralTags) {
+  rules.content = {kEbnf, R"g(root ::= "(" root ")" | [a-c]+)g"};
+  for (const ParsedReply& reply : random_replies()) EXPECT_THAT(reply.content, MatchesRegex(R"(\(*[a-c]+\)*)"));
+  const Json structure = {{"begin", "<f>"}, {"schema", counted}, {"end", "</f>"}};
+  rules.content = {kStructuralTag, Json{{"structures", Json::array({structure})}, {"triggers", {"<f"}}}.dump()};
+  EXPECT_TRUE(allows(R"(Text <f>{"n": 3}</f> more)"));
+  EXPECT_FALSE(allows(R"(Text <f>{"n": 30}</f>)"));
+  rules.content.source = R"({"format": {"type": "const_string", "value": "]<]minimax[>[a"}})";
+  EXPECT_TRUE(allows("§a"));
+}
+
+TEST_F(Constraints, NameWhatIsWrong) {
+  const std::pair<ContentFormat, const char*> cases[] = {
+      {{kJsonSchema, "{"}, "not valid JSON"},
+      {{kJsonSchema, repeated("[", 100'000)}, "nests more than 128"},
+      {{kJsonSchema, R"({"$ref": "#"})"}, "loop"},
+      {{kJsonSchema, R"({"type": "text"})"}, "`type` cannot be \"text\""},
+      {{kJsonSchema, R"({"properties": {"a": {"$ref": "#"}}, "required": ["a"]})"}, "no value fits"},
+      {{kJsonSchema, R"({"allOf": [)" + repeated(R"({"anyOf": [{}, {}]},)", 40) + "{}]}"}, "alternatives"},
+      {{kRegex, "a(?=b)"}, "lookahead"},
+      {{kRegex, R"((a)\1)"}, R"(`\1` is not supported)"},
+      {{kRegex, "a$b"}, "anchor"},
+      {{kRegex, repeated("(", 1000)}, "nest more than 32"},
+      {{kRegex, repeated("[a-z]{100}-", 10)}, "the limit is"},
+      {{kEbnf, "root ::= missing"}, "\"missing\" is not defined"},
+      {{kEbnf, R"(root ::= Regex("\\q"))"}, "cannot be enforced"},
+      {{kStructuralTag, "{}"}, "needs a `format`"},
+      {{kStructuralTag, R"({"format": {"type": "json_schema", "json_schema": {"not": {}}}})"}, "`not`"},
+  };
+  testing::internal::CaptureStderr();
+  for (const auto& [format, message] : cases) {
+    rules.content = format;
+    EXPECT_THAT([&] { compile(); }, fails_with(message));
+  }
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+
+  rules = {.tool_choice = ToolChoice::kRequired};
+  use_tools({{"f", {}, Json::parse(R"({"properties": {"a>": {}}})"), true}});
+  EXPECT_THAT([&] { compile(); }, fails_with("tool `f`: M3 cannot write the key \"a>\""));
+  syntax.calls = Markup::kNone;
+  EXPECT_THAT([&] { compile(); }, fails_with("--tool-call-parser"));
+}
+
+TEST_F(Constraints, CompileOnManyThreads) {
+  std::vector<std::jthread> threads;
+  for (char letter = 'a'; letter < 'i'; ++letter) {
+    threads.emplace_back([this, only = static_cast<char>(letter | 1)] {
+      const ConstraintFactory make = compiler->compile({{kRegex, {only}}}, syntax, {kEnd});
+      EXPECT_THAT(allowed_tokens(*make(), tokenizer.vocab_size()), ElementsAre(only));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace dunlin
