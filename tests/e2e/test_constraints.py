@@ -59,9 +59,9 @@ SCHEMAS = {
         a=string(pattern=r"^[A-Z]{2}-\d{1,3}$"),
         b=string(pattern=r'^(\\|"|[^a-y]){2,4}$'),
         c=string(pattern="^id_[a-f]+$", minLength=5, maxLength=6),
-        d=string(pattern=r"\.txt$"),
+        d=string(pattern=r"^1(\.\d+)?$"),
     ),
-    "formats": record([], **{name: string(format=name) for name in FORMATS}),
+    "formats": record(**{name: string(format=name) for name in FORMATS}),
     "arrays": record(
         a=array(array(integer(minimum=0, maximum=9)), minItems=2, maxItems=3),
         b=array(False, prefixItems=[string(), integer(), {"type": "boolean"}], minItems=2),
@@ -81,7 +81,7 @@ SCHEMAS = {
     },
     "recursive": record(root={"$ref": "#/$defs/tree"}) | {"$defs": {"tree": TREE}},
     "dead_ends": record(
-        [], a=False, b=integer(minimum=2, maximum=1), c=array(False), d=string(minLength=2, maxLength=1)
+        ["e"], e=integer(), a=False, b=integer(minimum=2, maximum=1), c=array(False), d=string(minLength=2, maxLength=1)
     ),
     "maps": record(env={"type": "object", "additionalProperties": integer(), "minProperties": 1, "maxProperties": 2}),
     "free": record(anything={}, sized={"minLength": 2}),
@@ -90,7 +90,7 @@ FORMS = ["content", "m3", "qwen3"]
 
 
 def validate(text, schema):
-    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
+    jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
 
 
 @pytest.fixture
@@ -114,6 +114,23 @@ def test_random_walks_are_valid(random_values, name, form):
     assert len(set(values)) > 3
     for value in values:
         validate(value, SCHEMAS[name])
+
+
+def random_pattern(rng, depth):
+    atom = rng.choice(["a", "1", r"\d", '["b]', r"\\", "é"])
+    if depth > 0 and rng.random() < 0.6:
+        branches = ["".join(random_pattern(rng, depth - 1) for _ in range(2)) for _ in range(rng.randint(1, 2))]
+        atom = f"({'|'.join(branches)})"
+    return atom + rng.choice(["", "", "?", "?", "+", "*", "{2}", "{0,2}", "{2,}"])
+
+
+@pytest.mark.parametrize("form", ["content", "m3"])
+def test_random_patterns_are_matched(random_values, form):
+    rng = random.Random(0)
+    for _ in range(60):
+        schema = record(value=string(pattern=f"^{random_pattern(rng, 1)}{random_pattern(rng, 1)}$"))
+        for value in random_values(schema, form, 6):
+            validate(value, schema)
 
 
 def random_schema(rng, depth):

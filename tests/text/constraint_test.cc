@@ -155,6 +155,9 @@ TEST_F(Constraints, ReadPatternsAsSchemasMeanThem) {
   };
   use("^https://");
   EXPECT_TRUE(allows(R"("https://a/b")"));
+  use(R"(\.txt$)");
+  EXPECT_TRUE(allows(R"("a.txt")"));
+  EXPECT_FALSE(allows(R"("a.txt.gz")"));
   use(R"(^C:\\[^\s\d]{2,}?(?<quote>")$)");
   EXPECT_TRUE(allows(R"("C:\\aé\"")"));
   EXPECT_FALSE(starts({R"("C:\\a1)"}));

@@ -21,14 +21,20 @@ std::string quantifier(Count count) {
   return count.bounded() ? fmt::format("{{{},{}}}", count.min, count.max) : fmt::format("{{{},}}", count.min);
 }
 
+// XGrammar's automata for `x?` and `x{2,}` can accept too much when x has several endings, so neither is written.
 std::string regex_of(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
-  if (pattern.is_run()) return spell(pattern.chars) + quantifier(pattern.repeats);
   std::vector<std::string> branches;
   for (const std::vector<Pattern>& parts : pattern.branches) {
     std::string& branch = branches.emplace_back();
     for (const Pattern& part : parts) branch += regex_of(part, spell);
   }
-  return fmt::format("({}){}", fmt::join(branches, "|"), quantifier(pattern.repeats));
+  const std::string once = pattern.is_run() ? spell(pattern.chars) : fmt::format("({})", fmt::join(branches, "|"));
+  const Count count = pattern.repeats;
+  std::string regex = count.bounded() || count.min == 0
+                          ? once + quantifier(count)
+                          : (count.min > 1 ? once + quantifier({count.min - 1, count.min - 1}) : "") + once + '+';
+  if (regex.size() > kMaxGrammarBytes) fail("its grammar is longer than {} bytes", kMaxGrammarBytes);
+  return regex;
 }
 
 }  // namespace
@@ -86,10 +92,10 @@ std::string regex_class(const CharSet& chars) {
   return text + ']';
 }
 
-std::string matching(std::string_view regex) { return "Regex(" + literal(regex) + ')'; }
+std::string matching(std::string_view regex) { return matching(Pattern::parse(regex), regex_class); }
 
 std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
-  return matching(regex_of(pattern, spell));
+  return "Regex(" + literal(regex_of(pattern, spell)) + ')';
 }
 
 }  // namespace dunlin::grammar

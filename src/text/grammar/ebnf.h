@@ -42,7 +42,6 @@ std::string repeat(const std::string& expression, Count count);
 // XGrammar counts the repeats of such a class cheaply, if a literal follows whose first character it lacks.
 std::string char_class(const CharSet& chars);
 
-// `regex` is in XGrammar's syntax.
 std::string matching(std::string_view regex);
 
 // `spell` gives the regex for one of a set of characters.

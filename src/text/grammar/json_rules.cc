@@ -103,7 +103,7 @@ class JsonWriter {
     // Surrogates come only in pairs.
     const std::string code = fmt::format(
         "u([0-9a-cefA-CEF]{0}{{3}}|[dD][0-7]{0}{{2}}|[dD][89abAB]{0}{{2}}\\\\u[dD][c-fC-F]{0}{{2}})", "[0-9a-fA-F]");
-    return R"("\\" )" + ebnf_.rule(matching(regex_class(letters) + "|/|" + code));
+    return R"("\\" )" + ebnf_.rule(matching(regex_class(letters | CharSet::of(U"/")) + '|' + code));
   }
 
   // The characters of a string, and its closing quote.

@@ -20,7 +20,7 @@ using reply::Type;
 
 constexpr size_t kMaxShapes = 10'000;
 constexpr size_t kMaxMembers = 1000;
-constexpr int kMaxMultiples = 1024;
+constexpr int kMaxMultiples = 500;
 
 // Larger bounds are not exact as doubles.
 constexpr double kLargestBound = (int64_t{1} << 53) - 1;

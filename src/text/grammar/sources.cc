@@ -26,6 +26,11 @@ Json parse_source(const std::string& text) {
   return source;
 }
 
+std::string grammar_of(const std::string& expression) {
+  Ebnf ebnf;
+  return ebnf.finish(ebnf.rule(expression));
+}
+
 std::string json_grammar(const Json& schema) {
   Ebnf ebnf;
   return ebnf.finish(write_json(ebnf, read_shapes(schema, Enforcement::kExact)));
@@ -42,14 +47,17 @@ Json format_of_structures(const Json& tag) {
   return {{"type", "triggered_tags"}, {"triggers", tag.at("triggers")}, {"tags", tags}};
 }
 
-// XGrammar passes over many keywords in silence, so plain JSON gets our grammar, and other styles our check.
-void replace_schemas(Json& format) {
+// XGrammar passes over many keywords in silence, so plain JSON and regexes get our grammars, and other styles of
+// JSON our check.
+void replace_sources(Json& format) {
   if (format.is_object() && format.contains("json_schema")) {
     const std::string grammar = json_grammar(format["json_schema"]);
     const bool is_plain = format.size() == (format.contains("style") && format["style"] == "json" ? 3 : 2);
     if (is_plain && format["type"] == "json_schema") format = {{"type", "grammar"}, {"grammar", grammar}};
+  } else if (format.is_object() && format.size() == 2 && format.contains("pattern") && format["type"] == "regex") {
+    format = {{"type", "grammar"}, {"grammar", grammar_of(matching(format["pattern"].get<std::string>()))}};
   } else if (format.is_structured()) {
-    for (Json& part : format) replace_schemas(part);
+    for (Json& part : format) replace_sources(part);
   }
 }
 
@@ -57,7 +65,7 @@ std::string structural_tag(const std::string& text) {
   try {
     const Json tag = parse_source(text);
     Json format = tag.contains("structures") ? format_of_structures(tag) : tag.at("format");
-    replace_schemas(format);
+    replace_sources(format);
     std::string source = Json{{"type", "structural_tag"}, {"format", format}}.dump();
     if (source.size() > kMaxGrammarBytes) fail("its grammar is longer than {} bytes", kMaxGrammarBytes);
     return source;
@@ -125,11 +133,10 @@ GrammarSource content_source(const ContentFormat& format) {
     if (format.source.size() > kMaxEbnfBytes) fail("it is longer than {} bytes", kMaxEbnfBytes);
     return {format.source};
   }
+  if (format.kind == kRegex) return {grammar_of(matching(format.source))};
   std::vector<std::string> choices;
-  if (format.kind == kRegex) choices.push_back(matching(Pattern::parse(format.source), regex_class));
   for (const std::string& choice : format.choices) choices.push_back(literal(choice));
-  Ebnf ebnf;
-  return {ebnf.finish(ebnf.rule(one_of(choices)))};
+  return {grammar_of(one_of(choices))};
 }
 
 GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax) {
