@@ -34,7 +34,8 @@ struct Item {
   const ItemType* type;
   std::string id = random_id(type->id_prefix);
   std::string text;
-  std::string place;  // the members by which events refer to it, once it is announced
+  size_t streamed = 0;  // bytes of the text
+  std::string place;    // the members by which events refer to it, once it is announced
 
   // Of a call.
   std::string call_id;
@@ -76,6 +77,7 @@ class ResponsesAnswer final : public AnswerWriter {
   void open_call(const std::string& function_name);
   void announce();
   void append(std::string_view text);
+  void emit_delta();
   void close_item(std::string_view status = "completed");
   void finish(bool is_cut);
   void fail(const ApiError& error, std::string_view code);
@@ -121,6 +123,7 @@ void ResponsesAnswer::add(std::span<ReplyEvent> events, bool last) {
     for (const ReplyDelta& delta : event.deltas) add(delta);
   }
   if (last) return finish(events.back().finish != FinishReason::kStop);
+  emit_delta();
   if (!unsent_.empty()) flush(false);
 }
 
@@ -148,6 +151,7 @@ void ResponsesAnswer::add(const ReplyDelta& delta) {
       return close_item();
     case kCallDropped:
       // Codex runs any call that is done, whatever its status. So this one is never done, and is not in the output.
+      emit_delta();
       if (item_ && item_->type->is_call) item_.reset();
       return;
   }
@@ -182,7 +186,13 @@ void ResponsesAnswer::append(std::string_view text) {
   if (text.empty()) return;
   announce();
   item_->text += text;
-  emit_text("delta", "delta", text);
+}
+
+// An event is some 200 bytes longer than its text, so all the steps that are waiting share one.
+void ResponsesAnswer::emit_delta() {
+  if (!item_ || item_->streamed == item_->text.size()) return;
+  emit_text("delta", "delta", std::string_view(item_->text).substr(item_->streamed));
+  item_->streamed = item_->text.size();
 }
 
 void ResponsesAnswer::close_item(std::string_view status) {
@@ -190,6 +200,7 @@ void ResponsesAnswer::close_item(std::string_view status) {
   announce();
   output_.push_back(item_json(*item_, status));
   if (shape_.stream) {
+    emit_delta();
     emit_text("done", item_->type->member, item_->text);
     if (!item_->type->is_call) {
       emit("response.content_part.done", fmt::format(R"({},"part":{})", item_->place, part_json(*item_)));
@@ -212,6 +223,7 @@ void ResponsesAnswer::finish(bool is_cut) {
 // The official clients raise for the first event, and Codex reads the second.
 void ResponsesAnswer::fail(const ApiError& error, std::string_view code) {
   if (!shape_.stream) return client_->respond(openai_error(error));
+  emit_delta();
   const std::string members = fmt::format(R"("code":"{}","message":{})", code, json_quoted(error.what()));
   emit("error", fmt::format(R"({0},"param":null,"error":{{"type":"{1}",{0},"param":null}})", members,
                             error.status() < 500 ? "invalid_request_error" : "server_error"));

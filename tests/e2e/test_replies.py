@@ -218,13 +218,17 @@ QWEN_LIKE = """{% if tools %}{{ tools | tojson }}{% endif %}
 {%- if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}"""
 
 
+def qwen_like(folder):
+    file, config = qwen_form()
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": QWEN_LIKE}))
+    return folder
+
+
 @both_ways
 def test_qwen3s_markup_is_recognised(tmp_path, stream):
-    file, config = qwen_form()
-    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": QWEN_LIKE}))
     call = {"name": "wait", "arguments": {"seconds": 3}}
-    with scripted(folder=tmp_path) as qwen:
+    with scripted(folder=qwen_like(tmp_path)) as qwen:
         qwen.will_say(f"<think>\nHm\n</think>\n\nSo.\n<tool_call>\n{json.dumps(call)}\n</tool_call>", "Plain.")
         reply = summary(ask(qwen, stream, tools=TOOLS)[0])
         assert reply == {"reasoning": "Hm", "content": "So.", "tool_calls": [call], "finish_reason": "tool_calls"}

@@ -3,12 +3,14 @@
 import json
 import random
 import time
+from typing import Literal
 
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from scripted import NS, scripted, tool_block
+from test_replies import qwen_like
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 USER = {"role": "user", "content": "Go on."}
@@ -205,6 +207,14 @@ def test_a_call_that_fits_no_declaration_still_reaches_the_client(server, stream
     assert (other, late, json.loads(wrong[1])) == (("other", {}), ("patch", "b"), {"text": "c"})
 
 
+def test_custom_input_is_unescaped_however_a_models_json_is_cut(tmp_path):
+    text = 'a\\"\n\\u é🪱\x01'
+    call = json.dumps({"name": "patch", "arguments": {"input": text}}, indent=1)
+    with scripted(lambda _: f"<tool_call>\n{call}\n</tool_call>", qwen_like(tmp_path)) as qwen:
+        qwen.pause = 0.002  # so that tokens arrive one by one
+        assert summary(ask(qwen, True, tools=TOOLS)) == [("patch", text)]
+
+
 @pytest.mark.parametrize("name", ["patch", "other"])
 def test_an_argument_arrives_before_it_ends(server, name):
     # The call never ends, so whatever of it arrives was not held back.
@@ -271,6 +281,41 @@ def test_effort_and_choices_reach_the_model(server):
     assert server.turns[0].prompt.endswith("</mm:think>")
     assert summary(ask(server, True, tools=TOOLS, parallel_tool_calls=False)) == [("wait", {})]
     assert len({item.call_id for item in ask(server, True, tools=TOOLS).output}) == 2
+
+
+# The scripted server replaces each token that a rule forbids.
+def test_a_format_is_enforced_after_the_reasoning(server):
+    class Verdict(pydantic.BaseModel):
+        fine: Literal["yes"]
+
+    server.will_say('<mm:think>Hm</mm:think>{"fine": "zzz"}', 'z"a": 1}')
+    with responses_of(server).stream(model="any", input="Go on.", text_format=Verdict) as stream:
+        response = stream.get_final_response()
+    assert (response.output[0].content[0].text, response.output_parsed) == ("Hm", Verdict(fine="yes"))
+    response = ask(server, False, text={"format": {"type": "json_object"}}, reasoning={"effort": "none"})
+    assert response.output_text != server.turns[1].reply
+
+
+@pytest.mark.parametrize(
+    ("fields", "allowed", "forbidden"),
+    [
+        (dict(tool_choice="required"), ("wait", {}), ("other", {})),
+        (dict(tool_choice=dict(type="function", name="wait", namespace="clock")), ("clock/wait", {}), ("wait", {})),
+        (dict(tools=[WAIT | {"strict": True}]), ("wait", {"seconds": 7}), ("wait", {"seconds": "soon"})),
+    ],
+    ids=["required", "named", "strict"],
+)
+def test_calls_can_be_forced_and_strict(m3, fields, allowed, forbidden):
+    def passes(call, **rules):
+        m3.will_say("</mm:think>" + tool_block((call[0].replace("/", "__"), call[1])))
+        return summary(ask(m3, True, max_output_tokens=60, **dict(tools=TOOLS) | rules)) == [call]
+
+    assert passes(forbidden) and passes(allowed, **fields) and not passes(forbidden, **fields)
+
+
+def test_calls_can_be_forbidden(m3):
+    m3.will_say("</mm:think>" + tool_block(("wait", {})))
+    assert [name for name, _ in summary(ask(m3, True, tools=TOOLS, tool_choice="none"))] == ["message"]
 
 
 def test_only_an_image_in_the_last_turn_is_refused(server):

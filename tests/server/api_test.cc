@@ -137,11 +137,24 @@ TEST_F(Routes, AnEngineErrorInAStreamIsAnEvent) {
   EXPECT_THAT(events, ElementsAre(HasSubstr(R"("text":"?")"), HasSubstr(R"({"error":{"message":"no luck")"), "[DONE]"));
 }
 
-TEST(Messages, AnEngineErrorIsA500OrEndsTheStream) {
-  TestServer server;
+ModelCard model_whose_prompt_is_the_message() {
   ModelCard card = TestServer::byte_model();
   card.chat_template = ChatTemplate::from_source("{{ messages[0].content }}", "the test's template");
-  server.load(std::move(card));
+  return card;
+}
+
+TEST(Responses, AnEngineErrorIsA500OrAFailedResponse) {
+  TestServer server;
+  server.load(model_whose_prompt_is_the_message());
+  EXPECT_EQ(server.connect().post("/v1/responses", {{"input", "?"}}).status, 500);
+  const std::string stream = server.connect().post("/v1/responses", {{"input", "?"}, {"stream", true}}).body;
+  EXPECT_THAT(stream, HasSubstr(R"("status":"failed","error":{"code":"server_error","message":"no luck"})"));
+  EXPECT_THAT(stream, testing::Not(HasSubstr(".done")));
+}
+
+TEST(Messages, AnEngineErrorIsA500OrEndsTheStream) {
+  TestServer server;
+  server.load(model_whose_prompt_is_the_message());
   Json body = Json::parse(R"({"max_tokens": 9, "messages": [{"role": "user", "content": "?"}]})");
   const std::string error = R"({"type":"error","error":{"type":"api_error","message":"no luck"}})";
   const Answer whole = server.connect().post("/v1/messages", body);
