@@ -6,6 +6,7 @@ import random
 import threading
 
 import anthropic
+import jsonschema
 import pytest
 from scripted import NS, scripted, tool_block
 
@@ -370,6 +371,31 @@ SCHEMA = {
     "required": ["sure", "side"],
     "additionalProperties": False,
 }
+
+
+@both_ways
+def test_rules_bind_a_model_that_would_say_something_else(rehearsed, stream):
+    request = translated(rehearsed.dialogues["thinking_enabled"]["request"]) | {"max_tokens": 300}
+    message = ask(rehearsed, stream, **request, output_config={"format": {"type": "json_schema", "schema": SCHEMA}})
+    assert [block.type for block in message.content] == ["thinking", "text"]
+    jsonschema.validate(json.loads(message.content[1].text), SCHEMA)
+
+    message = ask(rehearsed, stream, **request | {"thinking": {"type": "enabled", "budget_tokens": 2}})
+    assert message.content[0].thinking == "Twelve"
+
+    tools = [{"name": name, "input_schema": SCHEMA, "strict": True} for name in ("turn", "lean")]
+    for choice in ({"type": "any"}, {"type": "tool", "name": "lean"}):
+        forced = dict(tools=tools, tool_choice=choice | {"disable_parallel_tool_use": True})
+        message = ask(rehearsed, stream, **request | forced | {"thinking": {"type": "disabled"}})
+        (call,) = message.content
+        assert message.stop_reason == "tool_use" and call.name == choice.get("name", call.name)
+        jsonschema.validate(call.input, SCHEMA)
+
+    calling = translated(rehearsed.dialogues["parallel_tool_calls"]["request"])
+    message = ask(rehearsed, stream, **calling, tool_choice={"type": "none"}, max_tokens=60)
+    assert [block.type for block in message.content] == ["thinking", "text"]
+
+
 REMOVAL = {"role": "system", "content": [{"type": "tool_removal", "tool": {"type": "tool_reference", "name": "wait"}}]}
 FORMAT = {"format": {"type": "json_schema", "schema": SCHEMA}}
 
