@@ -118,6 +118,8 @@ void run_all(const Bench& bench) {
   bench.run("a review's schema, compact", {{kJsonSchema, kReview}}, {}, review().dump());
   bench.run("the same, indented", {{kJsonSchema, kReview}}, {}, review().dump(2));
   bench.run("formats, a pattern and `maxLength`", {{kJsonSchema, kContact}}, {}, contact().dump(2));
+  bench.run("only a string with `maxLength`", {{kJsonSchema, R"({"type": "string", "maxLength": 500})"}}, {},
+            contact()["about"].dump());
 
   const ReplyRules forced{.tool_choice = ToolChoice::kRequired};
   bench.run("a forced file write, with the set-up for calls", forced, {{"write", {}, Json::parse(kWrite)}},

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 from harness import serve
 from miniatures import Layout, m3_text, write_m3
+from scripted import NS
 from text_driver import RefusedError
 
 
@@ -212,7 +213,8 @@ def tool(name, schema, **more):
 
 def test_200_replies_of_a_random_model_are_valid(server):
     # Among 200,000 tokens, the few that end a string, a list or a reply need help.
-    bias = {ord(closer): 14 for closer in '"]}>@.'} | {200058: 14, 200020: 30}
+    nudges = {'"': 18, "]": 18, "}": 18, ">": 18, NS: 18, "</": 18, "[e~[": 30}
+    bias = {server.post("/tokenize", prompt=text)["tokens"][0]: nudge for text, nudge in nudges.items()}
     names = [name for name in SCHEMAS if name != "formats"]
 
     def finished_reply(seed):
@@ -246,7 +248,7 @@ def test_200_replies_of_a_random_model_are_valid(server):
         return name, mode, as_content
 
     with ThreadPoolExecutor(16) as pool:
-        finished = [kind for kind in pool.map(finished_reply, range(240)) if kind]
+        finished = [kind for kind in pool.map(finished_reply, range(220)) if kind]
     assert len(finished) >= 200
     assert len({kind[1:] for kind in finished}) == 6
     assert {kind[0] for kind in finished} == set(names)
@@ -266,3 +268,11 @@ def test_completions_take_a_regex(server):
     answer = server.post("/v1/completions", prompt="Go.", n=3, structured_outputs={"regex": r"\d{3}-(on|off)"})
     for choice in answer["choices"]:
         validate(json.dumps(choice["text"]), string(pattern=r"^\d{3}-(on|off)$"))
+
+
+def test_forcing_the_call_that_a_model_would_make_changes_no_token(rehearsed):
+    dialogue = rehearsed.dialogues["nested_tool_call"]
+    answer = chat(rehearsed, **dialogue["request"] | {"temperature": 0, "tool_choice": "required"}).json()
+    (call,) = answer["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == dialogue["reply"]["tool_calls"][0]["arguments"]
+    assert answer["usage"]["completion_tokens"] == len(dialogue["output_ids"])

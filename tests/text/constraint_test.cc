@@ -229,7 +229,11 @@ TEST_F(Constraints, NameWhatIsWrong) {
       {{kRegex, repeated("(", 1000)}, "nest more than 32"},
       {{kRegex, repeated("[a-z]{100}-", 10)}, "the limit is"},
       {{kEbnf, "root ::= missing"}, "\"missing\" is not defined"},
-      {{kEbnf, R"(root ::= Regex("\\q"))"}, "cannot be enforced"},
+      {{kRegex, "((ab{100}){100}){10}"}, "repeats written out"},
+      {{kEbnf, R"(root ::= Regex ("a"))"}, "`Regex` is not supported"},
+      {{kStructuralTag,
+        R"({"format": {"type": "json_schema", "style": "qwen_xml", "json_schema": {"allOf": [{}, {}]}}})"},
+       "a part cannot be enforced"},
       {{kStructuralTag, "{}"}, "needs a `format`"},
       {{kStructuralTag, R"({"format": {"type": "json_schema", "json_schema": {"not": {}}}})"}, "`not`"},
   };

@@ -7,6 +7,20 @@
 namespace dunlin::grammar {
 namespace {
 
+constexpr int64_t kMaxPositions = 50'000;
+
+// XGrammar writes out repeats, up to this many.
+constexpr int64_t kMaxUnrolled = 128;
+
+int64_t count_positions(const Pattern& pattern) {
+  int64_t once = pattern.is_run() ? 1 : 0;
+  for (const std::vector<Pattern>& parts : pattern.branches) {
+    for (const Pattern& part : parts) once += count_positions(part);
+  }
+  const int64_t copies = pattern.repeats.bounded() ? pattern.repeats.max : pattern.repeats.min;
+  return std::min(once * std::clamp<int64_t>(copies, 1, kMaxUnrolled), kMaxPositions + 1);
+}
+
 // XGrammar lets overlong forms into a range that spans two lengths of UTF-8. These gaps keep ranges from doing so.
 CharSet well_formed(const CharSet& chars) {
   static const CharSet gaps = {{0x80, 0x80}, {0x7FF, 0x7FF}, {0xD800, 0xDFFF}, {0xFFFF, 0xFFFF}};
@@ -44,6 +58,17 @@ std::string Ebnf::rule(const std::string& body) {
   if (is_new) define(known->second = new_name(), body);
   return known->second;
 }
+
+std::string Ebnf::matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
+  const size_t known = names_.size();
+  std::string name = rule("Regex(" + literal(regex_of(pattern, spell)) + ')');
+  if (names_.size() > known && (positions_ += count_positions(pattern)) > kMaxPositions) {
+    fail("its patterns have more than {} characters, with their repeats written out", kMaxPositions);
+  }
+  return name;
+}
+
+std::string Ebnf::matching(std::string_view regex) { return matching(Pattern::parse(regex), regex_class); }
 
 std::string Ebnf::new_name() { return fmt::format("r{}", count_++); }
 
@@ -90,12 +115,6 @@ std::string regex_class(const CharSet& chars) {
     if (last > first) text += fmt::format("-\\u{{{:x}}}", uint32_t{last});
   }
   return text + ']';
-}
-
-std::string matching(std::string_view regex) { return matching(Pattern::parse(regex), regex_class); }
-
-std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
-  return "Regex(" + literal(regex_of(pattern, spell)) + ')';
 }
 
 }  // namespace dunlin::grammar

@@ -13,12 +13,16 @@ namespace dunlin::grammar {
 
 constexpr size_t kMaxGrammarBytes = 1 << 20;
 
-// The rules of one grammar. Throws an Error once they pass kMaxGrammarBytes.
+// The rules of one grammar. Throws an Error once they are too large.
 class Ebnf {
  public:
   // The name of a rule with this body, in which `@` stands for the rule itself. Equal bodies share a rule, and so the
   // work of compiling it.
   std::string rule(const std::string& body);
+
+  // The name of a rule that matches this. `spell` gives the regex for one of a set of characters.
+  std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell);
+  std::string matching(std::string_view regex);
 
   // For rules that refer to each other.
   std::string new_name();
@@ -30,6 +34,7 @@ class Ebnf {
   std::string text_;
   std::unordered_map<std::string, std::string> names_;
   int count_ = 0;
+  int64_t positions_ = 0;  // in all patterns
 };
 
 std::string literal(std::string_view text);
@@ -41,11 +46,6 @@ std::string repeat(const std::string& expression, Count count);
 
 // XGrammar counts the repeats of such a class cheaply, if a literal follows whose first character it lacks.
 std::string char_class(const CharSet& chars);
-
-std::string matching(std::string_view regex);
-
-// `spell` gives the regex for one of a set of characters.
-std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell);
 
 std::string regex_class(const CharSet& chars);
 

@@ -16,7 +16,7 @@
 namespace dunlin::grammar {
 namespace {
 
-constexpr int64_t kCacheBytes = int64_t{384} << 20;
+constexpr int64_t kCacheBytes = int64_t{192} << 20;
 constexpr size_t kMaxVettedSources = 4096;
 
 // Compiling tries the vocabulary in every state. That ends early, except in a state that takes most letters.

@@ -59,7 +59,9 @@ class JsonWriter {
 
   // White space is bounded, so that a model cannot loop on it. What a rule says of its sequel only spares XGrammar from
   // trying most tokens at each step.
-  std::string indent() { return ebnf_.rule(matching(R"(( |\n[ \t]{0,40})?)") + " (= " + value_start("}\\]") + ')'); }
+  std::string indent() {
+    return ebnf_.rule(R"ebnf(Regex("( |\\n[ \\t]{0,40}){0,1}") (= )ebnf" + value_start("}\\]") + ')');
+  }
   std::string colon() { return ebnf_.rule(R"(":" | ": " (= )" + value_start("") + ')'); }
   std::string comma() { return "\",\" " + indent(); }
 
@@ -75,7 +77,7 @@ class JsonWriter {
   }
 
   std::string text_of(const Constant& constant) { return literal(constant.value->dump()); }
-  std::string text_of(const Number& number) { return ebnf_.rule(matching(number.regex)); }
+  std::string text_of(const Number& number) { return ebnf_.matching(number.regex); }
 
   std::string text_of(const Array& array) {
     return bracketed("[", item_list(ebnf_, array, comma(), [&](ShapeId id, size_t) { return value(id); }), array.size,
@@ -91,8 +93,7 @@ class JsonWriter {
 
   std::string text_of(const Pattern& pattern) {
     const bool counted = pattern.is_run() && !(pattern.chars - kEscaped).empty();
-    return R"("\"" )" +
-           (counted ? run(pattern.chars, pattern.repeats) : ebnf_.rule(matching(pattern, spell)) + R"( "\"")");
+    return R"("\"" )" + (counted ? run(pattern.chars, pattern.repeats) : ebnf_.matching(pattern, spell) + R"( "\"")");
   }
 
   // A backslash and what follows it, if any of `chars` needs one.
@@ -103,7 +104,7 @@ class JsonWriter {
     // Surrogates come only in pairs.
     const std::string code = fmt::format(
         "u([0-9a-cefA-CEF]{0}{{3}}|[dD][0-7]{0}{{2}}|[dD][89abAB]{0}{{2}}\\\\u[dD][c-fC-F]{0}{{2}})", "[0-9a-fA-F]");
-    return R"("\\" )" + ebnf_.rule(matching(regex_class(letters | CharSet::of(U"/")) + '|' + code));
+    return R"("\\" )" + ebnf_.matching(regex_class(letters | CharSet::of(U"/")) + '|' + code);
   }
 
   // The characters of a string, and its closing quote.

@@ -133,7 +133,7 @@ class M3Writer {
 
   void add(const Number& number, const Place& place, std::vector<std::string>& choices) {
     if (!is_safe("1", 1, place) || (!number.integer && !is_safe("1.5", 1.5, place))) report_ambiguity();
-    choices.push_back(ebnf_.rule(matching(number.regex)) + ' ' + kMarker);
+    choices.push_back(ebnf_.matching(number.regex) + ' ' + kMarker);
   }
 
   void add(const Pattern& pattern, const Place& place, std::vector<std::string>& choices) {
@@ -152,7 +152,7 @@ class M3Writer {
     if (!pattern.is_run()) {
       if (!misleading.empty()) report_ambiguity();
       const auto spell = [](const CharSet& set) { return regex_class(set - kMarkerChar); };
-      choices.push_back(ebnf_.rule(matching(pattern, spell)) + ' ' + kMarker);
+      choices.push_back(ebnf_.matching(pattern, spell) + ' ' + kMarker);
     } else if (misleading.empty() && pattern.repeats != Count{.min = 1}) {
       choices.push_back(run(chars, pattern.repeats));
     } else {

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "text/grammar/value_rules.h"
 #include "text/grammar/vocabulary.h"
+#include "text/regex.h"
 
 namespace dunlin::grammar {
 namespace {
@@ -26,9 +27,17 @@ Json parse_source(const std::string& text) {
   return source;
 }
 
-std::string grammar_of(const std::string& expression) {
+std::string regex_grammar(const std::string& regex) {
   Ebnf ebnf;
-  return ebnf.finish(ebnf.rule(expression));
+  return ebnf.finish(ebnf.matching(regex));
+}
+
+// XGrammar's macro for regexes would get round the limits on patterns.
+std::string checked_ebnf(const std::string& text) {
+  if (text.size() > kMaxEbnfBytes) fail("it is longer than {} bytes", kMaxEbnfBytes);
+  static const Regex macro = Regex::from_pcre(R"(\bRegex(\s|#[^\n]*+)*+\()");
+  if (Regex::Searcher(macro).find(text, 0)) fail("the macro `Regex` is not supported");
+  return text;
 }
 
 std::string json_grammar(const Json& schema) {
@@ -54,8 +63,11 @@ void replace_sources(Json& format) {
     const std::string grammar = json_grammar(format["json_schema"]);
     const bool is_plain = format.size() == (format.contains("style") && format["style"] == "json" ? 3 : 2);
     if (is_plain && format["type"] == "json_schema") format = {{"type", "grammar"}, {"grammar", grammar}};
-  } else if (format.is_object() && format.size() == 2 && format.contains("pattern") && format["type"] == "regex") {
-    format = {{"type", "grammar"}, {"grammar", grammar_of(matching(format["pattern"].get<std::string>()))}};
+  } else if (format.is_object() && format.contains("pattern")) {
+    if (format.size() > 2) fail("a `regex` takes only a `pattern`");
+    format = {{"type", "grammar"}, {"grammar", regex_grammar(format["pattern"])}};
+  } else if (format.is_object() && format.contains("grammar")) {
+    checked_ebnf(format["grammar"]);
   } else if (format.is_structured()) {
     for (Json& part : format) replace_sources(part);
   }
@@ -129,14 +141,13 @@ GrammarSource content_source(const ContentFormat& format) {
   if (format.kind == kJsonObject) return {json_grammar(kAnyObject)};
   if (format.kind == kJsonSchema) return {json_grammar(parse_source(format.source))};
   if (format.kind == kStructuralTag) return {structural_tag(format.source), GrammarSource::Notation::kStructuralTag};
-  if (format.kind == kEbnf) {
-    if (format.source.size() > kMaxEbnfBytes) fail("it is longer than {} bytes", kMaxEbnfBytes);
-    return {format.source};
-  }
-  if (format.kind == kRegex) return {grammar_of(matching(format.source))};
+  if (format.kind == kEbnf) return {checked_ebnf(format.source)};
+  if (format.kind == kRegex) return {regex_grammar(format.source)};
   std::vector<std::string> choices;
+  choices.reserve(format.choices.size());
   for (const std::string& choice : format.choices) choices.push_back(literal(choice));
-  return {grammar_of(one_of(choices))};
+  Ebnf ebnf;
+  return {ebnf.finish(ebnf.rule(one_of(choices)))};
 }
 
 GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax) {
