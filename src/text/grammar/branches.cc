@@ -94,7 +94,8 @@ Branch member_schemas(const Branch& branch, const std::optional<std::string>& ke
 }
 
 void BranchFinder::spend(size_t steps) {
-  if ((steps_ += steps) > kMaxSteps) fail("it takes more than {} steps to read", kMaxSteps);
+  steps_ += steps;
+  if (steps_ > kMaxSteps) fail("it takes more than {} steps to read", kMaxSteps);
 }
 
 std::vector<Branch> BranchFinder::expand(const Branch& schemas, int depth) {

@@ -62,7 +62,8 @@ std::string Ebnf::rule(const std::string& body) {
 std::string Ebnf::matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
   const size_t known = names_.size();
   std::string name = rule("Regex(" + literal(regex_of(pattern, spell)) + ')');
-  if (names_.size() > known && (positions_ += count_positions(pattern)) > kMaxPositions) {
+  if (names_.size() > known) positions_ += count_positions(pattern);
+  if (positions_ > kMaxPositions) {
     fail("its patterns have more than {} characters, with their repeats written out", kMaxPositions);
   }
   return name;
