@@ -40,7 +40,7 @@ std::string read_reasoning(const Field& block) {
 
 class MessageReader {
  public:
-  MessageReader(AnthropicTools& tools, bool parses_reasoning) : tools_(tools), parses_reasoning_(parses_reasoning) {}
+  explicit MessageReader(AnthropicTools& tools) : tools_(tools) {}
 
   void read_system(const Field& content);
   void read_user(const Field& content);
@@ -53,7 +53,6 @@ class MessageReader {
   Message read_result(const Field& block);
 
   AnthropicTools& tools_;
-  const bool parses_reasoning_;
   std::vector<Message> messages_;
   size_t unreadable_blocks_ = 0;
 };
@@ -136,8 +135,6 @@ void MessageReader::read_user(const Field& content) {
 void MessageReader::read_assistant(const Field& content) {
   if (messages_.empty() || messages_.back().role != Role::kAssistant) {
     messages_.push_back({.role = Role::kAssistant});
-    // Given no reasoning at all, templates look for it in the text, where think tags are only quoted.
-    if (parses_reasoning_) messages_.back().reasoning.emplace();
   }
   Message& turn = messages_.back();
   for (const Field& block : blocks_of(content)) {
@@ -177,10 +174,10 @@ ContentFormat read_output_format(const Field& body) {
 
 }  // namespace
 
-AnthropicConversation read_anthropic_conversation(const Field& body, const ChatFormat& format) {
+AnthropicConversation read_anthropic_conversation(const Field& body) {
   Conversation conversation;
   AnthropicTools tools(body, conversation.rules);
-  MessageReader reader(tools, format.reasoning_markup() != Markup::kNone);
+  MessageReader reader(tools);
   reader.read_system(body["system"]);
 
   const std::vector<Field> messages = body["messages"].required().items(kMaxItems);

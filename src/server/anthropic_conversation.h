@@ -3,7 +3,6 @@
 #include <string_view>
 #include <vector>
 
-#include "server/chat_format.h"
 #include "server/conversation.h"
 #include "server/request_json.h"
 
@@ -18,6 +17,6 @@ struct AnthropicConversation {
 };
 
 // The fields of a Messages request that make the prompt and the reply's rules. Throws an ApiError for a bad one.
-AnthropicConversation read_anthropic_conversation(const Field& body, const ChatFormat& format);
+AnthropicConversation read_anthropic_conversation(const Field& body);
 
 }  // namespace dunlin

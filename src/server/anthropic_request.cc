@@ -44,7 +44,7 @@ void check_forced_tool(const ReplyRules& rules, const std::vector<Tool>& callabl
 }  // namespace
 
 Generation read_messages_request(const Field& body, const ServedModel& model, std::shared_ptr<Responder> client) {
-  auto [conversation, callable_tools] = read_anthropic_conversation(body, model.chat_format_for("messages"));
+  auto [conversation, callable_tools] = read_anthropic_conversation(body);
   check_prefill(conversation);
   log_ignored_fields(body);
 
@@ -68,7 +68,7 @@ Generation read_messages_request(const Field& body, const ServedModel& model, st
 
 size_t count_message_tokens(const Field& body, const ServedModel& model) {
   const ChatFormat& format = model.chat_format_for("messages");
-  const ChatPrompt prompt = format.render(read_anthropic_conversation(body, format).conversation);
+  const ChatPrompt prompt = format.render(read_anthropic_conversation(body).conversation);
   return model.tokenizer_for("messages").encode(prompt.text, false).size();
 }
 

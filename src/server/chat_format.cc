@@ -122,6 +122,11 @@ Json ChatFormat::to_json(Message& message) const {
   json["content"] = join_texts(message.texts);
   if (message.name) json["name"] = std::move(*message.name);
   if (message.tool_call_id) json["tool_call_id"] = std::move(*message.tool_call_id);
+  // Given no reasoning, templates split the content at a closing tag, even one that is only quoted.
+  if (message.role == Role::kAssistant && !message.reasoning && reasoning_markup() != Markup::kNone &&
+      !json["content"].get_ref<const std::string&>().starts_with(think_tags(reasoning_markup()).open)) {
+    message.reasoning.emplace();
+  }
   if (message.reasoning) json["reasoning_content"] = std::move(*message.reasoning);
   for (ToolCall& call : message.tool_calls) {
     Json function = {{"name", call.name}};

@@ -41,7 +41,7 @@ ContentFormat read_text_format(const Field& format) {
   return {type == "text" ? ContentFormat::Kind::kFree : ContentFormat::Kind::kJsonObject};
 }
 
-Conversation read_conversation(const Field& body, const ChatFormat& format, ResponsesTools& tools) {
+Conversation read_conversation(const Field& body, ResponsesTools& tools) {
   Conversation conversation;
   tools.read(body["tools"]);
   conversation.messages = read_input(body, tools);
@@ -50,13 +50,6 @@ Conversation read_conversation(const Field& body, const ChatFormat& format, Resp
   conversation.rules.parallel_calls = body["parallel_tool_calls"].boolean().value_or(true);
   conversation.rules.content = read_text_format(body["text"]["format"]);
   read_thinking(body, body["reasoning"]["effort"], conversation);
-
-  // Reasoning has items of its own here. Without any, a template would look for it behind a tag in the text.
-  if (format.reasoning_markup() != Markup::kNone) {
-    for (Message& message : conversation.messages) {
-      if (message.role == Role::kAssistant && !message.reasoning) message.reasoning.emplace();
-    }
-  }
   return conversation;
 }
 
@@ -98,7 +91,8 @@ Generation read_responses_request(const Field& body, const ServedModel& model, s
   options.default_max_tokens = static_cast<int>(body["max_output_tokens"].integer(1, INT32_MAX).value_or(INT32_MAX));
   read_stop_strings(body["stop"], model, options);
 
-  Conversation conversation = read_conversation(body, model.chat_format_for("input"), shape.tools);
+  model.chat_format_for("input");
+  Conversation conversation = read_conversation(body, shape.tools);
   shape.input_tokens = generation.prompts.emplace_back(model.prepare_chat(std::move(conversation), options)).size();
   log_ignored(body, shape.tools);
   shape.settings = echoed_settings(body, options);

@@ -89,12 +89,19 @@ def test_special_tokens_are_text_only_inside_a_call(m3_tokenizer, stream):
     assert (reply["content"], reply["tool_calls"]) == ("ab", [{"name": "write", "arguments": arguments}])
 
 
-def test_a_long_integer_keeps_its_digits_in_the_history(m3_tokenizer):
-    reply = "</mm:think>" + tool_block(("wait", {"seconds": -(10**25) - 1}))
+@pytest.mark.parametrize("text", [tool_block(("wait", {"seconds": -(10**25) - 1})), "It ends at </mm:think>\nSee?"])
+def test_long_integers_and_quoted_tags_survive_in_the_history(m3_tokenizer, text):
+    reply = "</mm:think>" + text
     with scripted(lambda _: reply, m3_tokenizer) as m3:
         message = ask(m3, False, tools=TOOLS)[0].message
         ask(m3, False, [*USER, message.model_dump()], tools=TOOLS)
         assert m3.turns[1].prompt.startswith(m3.turns[0].prompt + reply)
+
+
+def test_reasoning_may_come_back_inside_the_content(m3_tokenizer):
+    with scripted(lambda _: "", m3_tokenizer) as m3:
+        ask(m3, False, [*USER, {"role": "assistant", "content": "<mm:think>Hm</mm:think>So."}, *USER])
+        assert "]~b]ai\n<mm:think>Hm</mm:think>So.[e~[" in m3.turns[0].prompt
 
 
 @both_ways
