@@ -222,9 +222,9 @@ class MessageStream final : public MessageWriter {
     if (!unsent_.empty()) client().stream(std::exchange(unsent_, {}), false);
   }
 
-  // Anthropic's libraries complete a call's partial JSON by themselves. Only `max_tokens` or an error warns of that.
+  // Anthropic's libraries complete a call's partial JSON by themselves. Only the stop reason or an error warns of that.
   void finish(const ReplyEvent& event) override {
-    if (why_abandoned_ && event.finish != FinishReason::kLength) {
+    if (why_abandoned_ && event.finish != FinishReason::kLength && !event.stop_string) {
       return fail("The model left a tool call unfinished, which must not be run: " + *why_abandoned_);
     }
     unsent_ += sse("message_delta", fmt::format(R"(,"delta":{{{}}},{})", stop_fields(event), usage()));

@@ -25,12 +25,8 @@ void log_ignored_fields(const Field& body) {
 }
 
 void check_prefill(const Conversation& conversation) {
-  if (conversation.add_generation_prompt) return;
-  if (!conversation.continue_final_message) {
+  if (!conversation.add_generation_prompt && !conversation.continue_final_message) {
     refuse("messages", "`messages` ends with a `tool_use` block. Add a user message with its `tool_result`");
-  }
-  if (conversation.rules.content.kind != ContentFormat::Kind::kFree) {
-    refuse("messages", "`output_config.format` governs a whole reply, so `messages` cannot end with the start of one");
   }
 }
 

@@ -35,6 +35,9 @@ class ChatFormat {
   Markup reasoning_markup() const { return settings_.reasoning.value_or(own_reasoning_); }
   Markup call_markup() const { return settings_.calls.value_or(own_calls_); }
 
+  // M3 spells <filename> and the like, in prose too, with special tokens.
+  bool has_special_tags() const { return own_calls_ == Markup::kMiniMaxM3; }
+
   // False where calls would come back as content, and nobody asked for that.
   bool understands_calls() const { return settings_.calls || own_calls_ != Markup::kNone; }
 

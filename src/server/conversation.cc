@@ -14,7 +14,9 @@ void check_omissions(const Conversation& conversation) {
   const std::vector<Message>& messages = conversation.messages;
   const auto dialogue = messages | std::views::reverse | std::views::drop(conversation.continue_final_message ? 1 : 0);
   const auto last = std::ranges::find_if(dialogue, [](const Message& message) { return !message.is_instruction(); });
-  if (last != dialogue.end() && last->role == Role::kUser && last->first_omission) {
+  // Where a tool's result cannot hold an image, agents put it in a user message just after.
+  const auto follows_results = [&] { return last + 1 != dialogue.end() && last[1].role == Role::kTool; };
+  if (last != dialogue.end() && last->role == Role::kUser && last->first_omission && !follows_results()) {
     const auto& [path, is_pdf] = *last->first_omission;
     // On the first four words, Claude Code takes the thing out of its history.
     refuse(path, "Could not process {}: `{}` is {}, but only text is supported yet", is_pdf ? "PDF" : "image", path,
@@ -52,6 +54,9 @@ void Message::add_pdf(const std::string& path) {
 void check_answerable(const Conversation& conversation) {
   check_tool_choice(conversation.rules, conversation.tools);
   check_omissions(conversation);
+  if (conversation.continue_final_message && conversation.rules.content.kind != ContentFormat::Kind::kFree) {
+    refuse("messages", "A format governs a whole reply, so `messages` cannot end with the start of one");
+  }
 }
 
 }  // namespace dunlin

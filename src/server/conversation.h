@@ -52,7 +52,8 @@ struct Conversation {
   bool continue_final_message = false;
 };
 
-// Throws an ApiError for an omission in the turn to be answered, or a forced call of no tool. Logs other omissions.
+// Throws an ApiError for an omission in the turn to be answered, a forced call of no tool, or a format for a reply
+// that has begun. Logs other omissions.
 void check_answerable(const Conversation& conversation);
 
 }  // namespace dunlin

@@ -18,6 +18,7 @@ void read_part(const Field& part, Message& message) {
   if (part.is_string()) return message.texts.push_back(*part.string());
   const std::string type = *part["type"].required().string();
   if (type == "image_url" || type == "image" || type == "input_image") return message.add_image(part.path());
+  if (type == "file") return message.add_pdf(part.path());
   if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
     refuse(part.path(), "`{}` has the type {:.40}, but only text is supported yet", part.path(), type);
   }

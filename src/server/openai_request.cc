@@ -13,36 +13,6 @@ constexpr int kMaxChoicesPerPrompt = 128;
 constexpr size_t kMaxChoices = 1024;
 constexpr int kDefaultCompletionTokens = 16;
 
-bool asks_for_something(const Field& field) {
-  if (!field) return false;
-  const Json& value = field.json();
-  if (value.is_boolean()) return value.get<bool>();
-  return value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty();
-}
-
-// Unknown fields are ignored, but these are known to change the answer.
-void refuse_unbuilt_fields(const Field& body) {
-  for (const char* name : {"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"}) {
-    if (asks_for_something(body[name])) refuse(name, "`{}` is an old field. Give it in `structured_outputs`", name);
-  }
-  for (const char* name : {"bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "suffix",
-                           "prompt_embeds", "functions", "audio", "kv_transfer_params"}) {
-    if (asks_for_something(body[name])) refuse_unbuilt(body[name]);
-  }
-  if (body["web_search_options"]) refuse_unbuilt(body["web_search_options"]);
-}
-
-void read_stops(const Field& body, const ServedModel& model, ReplyOptions& options) {
-  read_stop_strings(body["stop"], model, options);
-  options.sampling.stop_tokens = body["stop_token_ids"].token_ids(model.limits().vocab_size);
-  if (options.sampling.stop_tokens.size() > kMaxListedTokens) {
-    refuse("stop_token_ids", "`stop_token_ids` has over {} tokens", kMaxListedTokens);
-  }
-  options.sampling.min_tokens = static_cast<int>(body["min_tokens"].integer(0, INT32_MAX).value_or(0));
-  options.ignore_eos = body["ignore_eos"].boolean().value_or(false);
-  options.text.include_stop_string = body["include_stop_str_in_output"].boolean().value_or(false);
-}
-
 int read_logprob_count(const Field& field) {
   return static_cast<int>(field.integer(0, kMaxLogprobs).value_or(kNoLogprobs));
 }
@@ -64,12 +34,9 @@ AnswerShape read_shape(const Field& body) {
 
 // The fields that both routes have.
 CompletionRequest read_common(const Field& body, const ServedModel& model, const Field& max_tokens) {
-  refuse_unbuilt_fields(body);
   CompletionRequest request{.options = read_sampling(body, model), .shape = read_shape(body)};
   ReplyOptions& options = request.options;
-  read_stops(body, model, options);
   options.sampling.prompt_logprobs = request.shape.prompt_logprobs;
-  options.text.skip_special_tokens = body["skip_special_tokens"].boolean().value_or(true);
   options.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt).value_or(1));
   if (body["best_of"].integer(1, INT32_MAX) > options.choices) refuse_unbuilt(body["best_of"], "above `n`");
   const bool scores_prompt = request.shape.echo || request.shape.prompt_logprobs != kNoLogprobs;

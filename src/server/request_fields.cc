@@ -12,7 +12,39 @@ namespace {
 
 constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopBytes = 1024;
+constexpr size_t kMaxListedTokens = 1024;  // in logit_bias, and in stop_token_ids
 constexpr double kGreedyBelow = 1e-5;
+
+bool asks_for_something(const Field& field) {
+  if (!field) return false;
+  const Json& value = field.json();
+  if (value.is_boolean()) return value.get<bool>();
+  return value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty();
+}
+
+// Unknown fields are ignored, but these are known to change the answer.
+void refuse_unbuilt_fields(const Field& body) {
+  for (const char* name : {"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"}) {
+    if (asks_for_something(body[name]))
+      refuse(name, "`{}` is an old field. Give it in `structured_outputs` of a completion or a chat completion", name);
+  }
+  for (const char* name : {"bad_words", "allowed_token_ids", "logits_processors", "use_beam_search", "suffix",
+                           "prompt_embeds", "functions", "audio", "kv_transfer_params"}) {
+    if (asks_for_something(body[name])) refuse_unbuilt(body[name]);
+  }
+  if (body["web_search_options"]) refuse_unbuilt(body["web_search_options"]);
+}
+
+void read_stops(const Field& body, const ServedModel& model, ReplyOptions& options) {
+  read_stop_strings(body["stop"], model, options);
+  options.sampling.stop_tokens = body["stop_token_ids"].token_ids(model.limits().vocab_size);
+  if (options.sampling.stop_tokens.size() > kMaxListedTokens) {
+    refuse("stop_token_ids", "`stop_token_ids` has over {} tokens", kMaxListedTokens);
+  }
+  options.sampling.min_tokens = static_cast<int>(body["min_tokens"].integer(0, INT32_MAX).value_or(0));
+  options.ignore_eos = body["ignore_eos"].boolean().value_or(false);
+  options.text.include_stop_string = body["include_stop_str_in_output"].boolean().value_or(false);
+}
 
 void read_logit_bias(const Field& field, int vocab_size, SamplingParams& sampling) {
   if (!field.object()) return;
@@ -65,6 +97,7 @@ void refuse_unbuilt(const Field& field, std::string_view when) {
 }
 
 ReplyOptions read_sampling(const Field& body, const ServedModel& model) {
+  refuse_unbuilt_fields(body);
   const int vocab_size = model.limits().vocab_size;
   ReplyOptions options = model.default_options();
   SamplingParams& sampling = options.sampling;
@@ -83,6 +116,8 @@ ReplyOptions read_sampling(const Field& body, const ServedModel& model) {
   sampling.top_k = top_k > 0 && top_k < vocab_size ? static_cast<int>(top_k) : 0;
   read_logit_bias(body["logit_bias"], vocab_size, sampling);
   if (const auto seed = body["seed"].integer(INT64_MIN, INT64_MAX); seed != -1) options.seed = seed;
+  read_stops(body, model, options);
+  options.text.skip_special_tokens = body["skip_special_tokens"].boolean();
   return options;
 }
 

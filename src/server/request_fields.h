@@ -10,13 +10,12 @@
 // Fields that mean the same in several protocols. Everything here throws an ApiError for a bad one.
 namespace dunlin {
 
-constexpr size_t kMaxItems = 100'000;      // messages, parts of a message, tools, and calls of a message
-constexpr size_t kMaxListedTokens = 1024;  // in logit_bias, and in stop_token_ids
+constexpr size_t kMaxItems = 100'000;  // messages, parts of a message, tools, and calls of a message
 
 // For a field that would change the answer. `when` says which of its values are meant.
 [[noreturn]] void refuse_unbuilt(const Field& field, std::string_view when = {});
 
-// The model's defaults, and the body's temperature, top_p, top_k, min_p, penalties, logit_bias and seed.
+// The model's defaults, and the body's fields for sampling and stopping, under vLLM's names.
 ReplyOptions read_sampling(const Field& body, const ServedModel& model);
 
 // A string or a list of them.

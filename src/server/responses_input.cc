@@ -17,6 +17,8 @@ void read_content(const Field& content, Message& message) {
     const std::string type = *part["type"].required().string();
     if (type == "input_image") {
       message.add_image(part.path());
+    } else if (type == "input_file") {
+      message.add_pdf(part.path());
     } else if (type == "input_text" || type == "output_text" || type == "text" || type == "refusal") {
       message.texts.push_back(*part[type == "refusal" ? "refusal" : "text"].required().string());
     } else {

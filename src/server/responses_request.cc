@@ -89,7 +89,6 @@ Generation read_responses_request(const Field& body, const ServedModel& model, s
   Generation generation{.options = read_sampling(body, model)};
   ReplyOptions& options = generation.options;
   options.default_max_tokens = static_cast<int>(body["max_output_tokens"].integer(1, INT32_MAX).value_or(INT32_MAX));
-  read_stop_strings(body["stop"], model, options);
 
   model.chat_format_for("input");
   Conversation conversation = read_conversation(body, shape.tools);

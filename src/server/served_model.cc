@@ -70,6 +70,7 @@ std::vector<TokenId> ServedModel::prepare_chat(Conversation conversation, ReplyO
   options.rules = conversation.rules;
   ChatPrompt prompt = format.render(std::move(conversation));
   options.syntax = std::move(prompt.syntax);
+  options.text.keep_tags = format.has_special_tags();
   if (!options.syntax.tools->empty() && options.rules.tool_choice != ToolChoice::kNone && !format.understands_calls()) {
     refuse("tools",
            "The syntax of this model's tool calls is not known. Start the server with --tool-call-parser, whose value "

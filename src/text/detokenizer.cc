@@ -24,7 +24,8 @@ uint32_t Detokenizer::StopMatch::advance(uint32_t length, char next) const {
 Detokenizer::Detokenizer(Tokenizer tokenizer, DetokenizerOptions options)
     : tokenizer_(std::move(tokenizer)),
       include_stop_string_(options.include_stop_string),
-      skip_special_tokens_(options.skip_special_tokens),
+      skip_special_tokens_(options.skip_special_tokens.value_or(true)),
+      keep_tags_(options.keep_tags && !options.skip_special_tokens.has_value()),
       min_tokens_(options.min_tokens) {
   // Of two that end together, the longer starts first.
   std::ranges::sort(options.stop, std::greater(), &std::string::size);
@@ -33,6 +34,7 @@ Detokenizer::Detokenizer(Tokenizer tokenizer, DetokenizerOptions options)
 
 std::string Detokenizer::push(TokenId token, bool keep_special) {
   ++tokens_;
+  keep_special |= keep_tags_ && tokenizer_.is_tag(token);
   if (stopped_by_ || (skip_special_tokens_ && !keep_special && tokenizer_.is_special(token))) return {};
   unfinished_ += tokenizer_.token_bytes(token);
   const size_t finished = unfinished_.size() - unfinished_utf8_suffix(unfinished_);

@@ -14,8 +14,9 @@ namespace dunlin {
 struct DetokenizerOptions {
   std::vector<std::string> stop;
   bool include_stop_string = false;
-  int min_tokens = 0;  // a stop string that ends within this many tokens is ordinary text
-  bool skip_special_tokens = true;
+  int min_tokens = 0;                       // a stop string that ends within this many tokens is ordinary text
+  std::optional<bool> skip_special_tokens;  // unset: true, but for tags if `keep_tags` is set
+  bool keep_tags = false;
 };
 
 // Turns one reply's tokens into pieces of valid UTF-8. It holds back only an unfinished character and what may become a
@@ -52,6 +53,7 @@ class Detokenizer {
   std::vector<StopMatch> stops_;
   bool include_stop_string_;
   bool skip_special_tokens_;
+  bool keep_tags_;
   int64_t min_tokens_;
   int64_t tokens_ = 0;
   std::string unfinished_;

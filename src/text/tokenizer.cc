@@ -116,6 +116,11 @@ std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special_to
 
 std::string_view Tokenizer::token_bytes(TokenId id) const { return tables_->bpe.text(id); }
 
+bool Tokenizer::is_tag(TokenId id) const {
+  const std::string_view text = token_bytes(id);
+  return text.starts_with('<') && text.ends_with('>') && !text.starts_with("<|");
+}
+
 bool Tokenizer::is_special(TokenId id) const { return id >= 0 && id < vocab_size() && tables_->special[id]; }
 
 std::optional<TokenId> Tokenizer::added_token(std::string_view text) const {

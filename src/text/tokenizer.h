@@ -34,6 +34,9 @@ class Tokenizer {
 
   bool is_special(TokenId id) const;
 
+  // Such as <filename>. Some special tokens are, and a model gives them where it means that text.
+  bool is_tag(TokenId id) const;
+
   // The id of the added token, special or not, with this text.
   std::optional<TokenId> added_token(std::string_view text) const;
 

@@ -217,15 +217,16 @@ def test_the_clients_tool_runner_never_runs_a_cut_or_dropped_call(server, stream
         ran.append((seconds, minutes))
         return "ok"
 
-    def run(reply, max_tokens=1000):
+    def run(reply, max_tokens=1000, **fields):
         server.will_say(reply, "Done.")
         request = dict(model="", messages=USER, max_tokens=max_tokens, tools=[wait], stream=stream)
-        return client_of(server).beta.messages.tool_runner(**request).until_done()
+        return client_of(server).beta.messages.tool_runner(**request, **fields).until_done()
 
     block = tool_block(("wait", {"seconds": 12, "minutes": 3}))
     for budget in range(block.index("<invoke"), block.index("</invoke>") + 8, 9):
         message = run(block, budget)
         assert message.stop_reason == "max_tokens" and (stream or not message.content)
+    assert run(block, stop_sequences=["<minutes>"]).stop_reason == "stop_sequence"
     assert not ran
 
     unfinished = tool_block(("wait", {"seconds": 1})) + block[: block.index(f"{NS}</minutes>")]

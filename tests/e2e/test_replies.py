@@ -82,11 +82,12 @@ def test_rehearsed_dialogues_are_parsed_and_render_back_to_their_tokens(rehearse
 
 
 @both_ways
-def test_special_tokens_are_text_only_inside_a_call(m3_tokenizer, stream):
+def test_special_tokens_that_are_tags_are_text(m3_tokenizer, stream):
     arguments = {"filename": "007", "content": "<commit_message>true"}
-    with scripted(lambda _: "</mm:think>a<filename>b" + tool_block(("write", arguments)), m3_tokenizer) as m3:
-        reply = summary(ask(m3, stream, tools=TOOLS)[0])
-    assert (reply["content"], reply["tool_calls"]) == ("ab", [{"name": "write", "arguments": arguments}])
+    with scripted(lambda _: "</mm:think>a<filename>b]~b]" + tool_block(("write", arguments)), m3_tokenizer) as m3:
+        for skip, content in [(None, "a<filename>b"), (True, "ab"), (False, "a<filename>b]~b]")]:
+            reply = summary(ask(m3, stream, tools=TOOLS, skip_special_tokens=skip)[0])
+            assert (reply["content"], reply["tool_calls"]) == (content, [{"name": "write", "arguments": arguments}])
 
 
 @pytest.mark.parametrize("text", [tool_block(("wait", {"seconds": -(10**25) - 1})), "It ends at </mm:think>\nSee?"])
@@ -179,7 +180,7 @@ def test_only_an_image_in_the_last_turn_is_refused(server):
         ask(server, False, [shown, {"role": "system", "content": "Be brief."}])
     call = {"id": "1", "type": "function", "function": {"name": "wait", "arguments": "{}"}}
     result = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": [IMAGE]}]
-    for messages in ([shown, *USER], [*USER, *result]):
+    for messages in ([shown, *USER], [*USER, *result], [*USER, result[0], result[1] | {"content": "ok"}, shown]):
         server.will_say("Fine.")
         ask(server, False, messages)
         assert "[image omitted]" in server.turns[0].prompt
@@ -194,6 +195,7 @@ def test_only_an_image_in_the_last_turn_is_refused(server):
         (dict(response_format={"type": "json_schema"}), "response_format.json_schema"),
         (dict(response_format={"type": "json_object"}, structured_outputs={"regex": "a"}), "only one constraint"),
         (dict(response_format={"type": "json_object"}, ignore_eos=True), "cannot go with a grammar"),
+        (dict(response_format={"type": "json_object"}, continue_final_message=True), "the start of one"),
         (dict(structured_outputs={"jsn": {}}), "needs one of"),
         (dict(structured_outputs={"choice": []}), "is empty"),
         (dict(guided_json={"type": "object"}), "Give it in `structured_outputs`"),

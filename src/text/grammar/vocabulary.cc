@@ -46,8 +46,7 @@ std::vector<std::string> Vocabulary::call_texts(TokenId marker) const {
   std::vector<std::string> texts(size_);
   for (const TokenId token : sorted_) {
     const std::string_view text = tokenizer_.token_bytes(token);
-    const bool is_tag = text.starts_with('<') && text.ends_with('>') && !text.starts_with("<|");
-    if ((is_tag || !tokenizer_.is_special(token)) && text.find(kCallSign) == std::string_view::npos)
+    if ((tokenizer_.is_tag(token) || !tokenizer_.is_special(token)) && text.find(kCallSign) == std::string_view::npos)
       texts[token] = text;
   }
   texts[marker] = kCallSign;
