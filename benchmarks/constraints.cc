@@ -118,13 +118,34 @@ void run_all(const Bench& bench) {
   bench.run("a review's schema, compact", {{kJsonSchema, kReview}}, {}, review().dump());
   bench.run("the same, indented", {{kJsonSchema, kReview}}, {}, review().dump(2));
   bench.run("formats, a pattern and `maxLength`", {{kJsonSchema, kContact}}, {}, contact().dump(2));
-  bench.run("only a string with `maxLength`", {{kJsonSchema, R"({"type": "string", "maxLength": 500})"}}, {},
-            contact()["about"].dump());
+
+  const std::string sentence = contact()["about"];
+  const auto string = [&](const char* keywords, const std::string& text) {
+    bench.run(fmt::format("a string with `{}`", keywords),
+              {{kJsonSchema, fmt::format(R"({{"type": "string", {}}})", keywords)}}, {}, Json(text).dump());
+  };
+  std::string lines;
+  for (int i = 0; i < 40; ++i) lines += sentence + "\n";
+  string(R"("maxLength": 500)", sentence);
+  string(R"("maxLength": 100000)", lines);
+  string(R"("minLength": 2, "maxLength": 5)", "a\"b\"");
+  string(R"("pattern": "^[A-Z]", "maxLength": 200)", sentence);
+  string(R"("pattern": "\\S")", sentence);
+  string(R"("format": "uri", "maxLength": 2083)", "https://example.org/notes/on%20engines?page=2#patterns");
+  for (const char* regex : {".{1,200}", "[A-Za-z ,.]{1,200}"}) {
+    bench.run(fmt::format("the regex `{}`", regex), {{kRegex, regex}}, {}, sentence);
+  }
+  bench.run("500 items with `maxItems`", {{kJsonSchema, R"({"items": {"type": "string"}, "maxItems": 1000})"}}, {},
+            Json(std::vector<std::string>(500, "two words")).dump());
 
   const ReplyRules forced{.tool_choice = ToolChoice::kRequired};
   bench.run("a forced file write, with the set-up for calls", forced, {{"write", {}, Json::parse(kWrite)}},
             call("write", file()));
   bench.run("a forced call with formats", forced, {{"add", {}, Json::parse(kContact)}}, call("add", contact()));
+  Json wide = Json::parse(R"({"properties": {"about": {"type": "string", "pattern": "^[A-Z].{0,200}$"}}})");
+  for (int i = 0; i < 7; ++i) wide["properties"][fmt::format("option_{}", i)] = {{"type", "string"}};
+  bench.run("a forced call with 8 members in any order, and a long pattern", forced, {{"add", {}, wide}},
+            call("add", {{"option_5", "on"}, {"about", sentence}, {"option_1", "off"}}));
   std::vector<Tool> tools = {{"free", {}, Json::parse(kReview)}};
   for (int i = 0; i < 30; ++i) {
     tools.push_back({fmt::format("tool_{}", i), {}, Json::parse(kReview), true});

@@ -3,7 +3,7 @@ dunlin_library(text
           tokenizer_files.cc utf8.cc
           constraint_compiler.cc grammar/branches.cc grammar/ebnf.cc grammar/grammar.cc grammar/json_rules.cc
           grammar/m3_rules.cc grammar/pattern.cc grammar/reply_constraint.cc grammar/shapes.cc grammar/sources.cc
-          grammar/vocabulary.cc
+          grammar/length_counter.cc grammar/vocabulary.cc
           jinja/access.cc jinja/builtins.cc jinja/evaluator.cc jinja/expression_parser.cc jinja/filters.cc
           jinja/lexer.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/predicates.cc jinja/print.cc
           jinja/python_strings.cc jinja/value.cc

@@ -37,11 +37,8 @@ bool has_tools(const ReplySyntax& syntax) { return syntax.tools && !syntax.tools
 bool calls_need_grammar(const ReplyRules& rules, const ReplySyntax& syntax) {
   if (rules.tool_choice != ToolChoice::kAuto) return rules.tool_choice == ToolChoice::kRequired;
   // A structural tag describes the calls too.
-  if (syntax.calls == Markup::kNone || !has_tools(syntax) ||
-      rules.content.kind == ContentFormat::Kind::kStructuralTag) {
-    return false;
-  }
-  return has_format(rules) ||
+  if (!has_tools(syntax) || rules.content.kind == ContentFormat::Kind::kStructuralTag) return false;
+  return (has_format(rules) && syntax.calls != Markup::kNone) ||
          std::ranges::any_of(*syntax.tools, [](const Tool& tool) { return tool.strict.value_or(false); });
 }
 
@@ -77,18 +74,22 @@ struct ConstraintCompiler::State {
 
   Grammar compile_calls(const ReplyRules& rules, const ReplySyntax& syntax) {
     if (syntax.calls == Markup::kNone)
-      fail("A tool call can be forced only if the server runs with --tool-call-parser.");
+      fail("A tool call can be forced or `strict` only if the server runs with --tool-call-parser.");
     if (!has_tools(syntax)) fail("`tool_choice` forces a call, but there are no `tools`.");
     const std::string_view marker_text = grammar::call_marker(syntax.calls);
     const std::optional<TokenId> marker = vocabulary()->exactly(marker_text);
     if (!marker)
       fail("Tool calls cannot be constrained, as the model has no token `{}`. Check --tool-call-parser.", marker_text);
-    try {
-      const grammar::GrammarSource source = grammar::calls_source(rules, syntax);
-      const auto make = [&] { return std::make_shared<grammar::GrammarCompiler>(vocabulary()->call_texts(*marker)); };
-      return call_compilers.at(static_cast<size_t>(syntax.calls)).get(make)->compile(source);
-    } catch (const Error& error) {
-      fail("Cannot use the tools: {}.", error.what());
+    const auto make = [&] { return std::make_shared<grammar::GrammarCompiler>(vocabulary()->call_texts(*marker)); };
+    using enum grammar::Enforcement;
+    for (grammar::Enforcement lenient = kBestEffort;; lenient = lenient == kBestEffort ? kWithoutPatterns : kNone) {
+      try {
+        const grammar::GrammarSource source = grammar::calls_source(rules, syntax, lenient);
+        return call_compilers.at(static_cast<size_t>(syntax.calls)).get(make)->compile(source);
+      } catch (const Error& error) {
+        if (lenient == kNone || rules.tool_choice != ToolChoice::kRequired)
+          fail("Cannot use the tools: {}.", error.what());
+      }
     }
   }
 

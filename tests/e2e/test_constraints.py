@@ -63,6 +63,14 @@ SCHEMAS = {
         d=string(pattern=r"^1(\.\d+)?$"),
     ),
     "formats": record(**{name: string(format=name) for name in FORMATS}),
+    "counted": record(
+        a=string(format="email", maxLength=12),
+        b=string(format="uri", minLength=4, maxLength=12),
+        c=string(format="hostname", maxLength=8),
+        d=string(pattern="^[A-Z].{17,20}$"),
+        e=string(pattern="^ab?c", minLength=4, maxLength=6),
+        f=string(pattern=r"\S"),
+    ),
     "arrays": record(
         a=array(array(integer(minimum=0, maximum=9)), minItems=2, maxItems=3),
         b=array(False, prefixItems=[string(), integer(), {"type": "boolean"}], minItems=2),
@@ -134,6 +142,17 @@ def test_random_patterns_are_matched(random_values, form):
             validate(value, schema)
 
 
+def test_random_searches_are_matched(random_values):
+    rng = random.Random(0)
+    for _ in range(30):
+        start, end = rng.choice([("^", ""), ("", '"?$'), ("", "\\S*")])
+        schema = record(
+            value=string(pattern=start + rng.choice([r"\S", r"\D+", "[^a]{2,}"]) + rng.choice(["a?", ".", "|.."]) + end)
+        )
+        for value in random_values(schema, "content", 6):
+            validate(value, schema)
+
+
 def random_schema(rng, depth):
     low, size = rng.randrange(-30, 30), rng.randrange(4)
     leaves = [
@@ -175,7 +194,7 @@ def test_random_schemas_are_enforced_or_refused(random_values, form):
         array(integer()) | {"contains": {"const": 1}},
         number(multipleOf=0.1),
         string(pattern="^(?!a)"),
-        string(format="email", maxLength=20),
+        string(format="duration", maxLength=20),
         {"not": string()},
         {"then": integer(), "if": number()},
         {"oneOf": [integer(), number()]},
@@ -215,7 +234,7 @@ def test_200_replies_of_a_random_model_are_valid(server):
     # Among 200,000 tokens, the few that end a string, a list or a reply need help.
     nudges = {'"': 18, "]": 18, "}": 18, ">": 18, NS: 18, "</": 18, "[e~[": 30}
     bias = {server.post("/tokenize", prompt=text)["tokens"][0]: nudge for text, nudge in nudges.items()}
-    names = [name for name in SCHEMAS if name != "formats"]
+    names = [name for name in SCHEMAS if name not in ("formats", "counted")]
 
     def finished_reply(seed):
         name, mode = names[seed % len(names)], ["enabled", "disabled", "adaptive"][seed // len(names) % 3]

@@ -118,6 +118,9 @@ TEST_F(Constraints, LeaveACallThatEndsTheReasoningOutOfItsBudget) {
   rules.thinking_budget = 3;
   syntax.start = ReplyStart::kReasoning;
   EXPECT_TRUE(allows("a" + block(invoke("f", ""))));
+  EXPECT_TRUE(allows("ab" + block(invoke("f", ""))));
+  EXPECT_TRUE(allows("a§b</mm:think>A marker was only quoted."));
+  for (const char* reply : {"a§bc", "ab§cd", "§§§§§"}) EXPECT_FALSE(starts({reply})) << reply;
 }
 
 TEST_F(Constraints, BanCallsHoweverTheirMarkerIsSpelled) {
@@ -125,6 +128,10 @@ TEST_F(Constraints, BanCallsHoweverTheirMarkerIsSpelled) {
   EXPECT_TRUE(allows("<tool_call> ]<]minimax[> ["));
   EXPECT_FALSE(starts({"a§"}));
   EXPECT_FALSE(starts({"a]<]mini", "max[>["}));
+  rules.content = {kStructuralTag, R"({"format": {"type": "any_text"}})"};
+  EXPECT_TRUE(allows("a"));
+  EXPECT_FALSE(starts({"a§"}));
+  rules.content = {};
   syntax.calls = Markup::kQwen3;
   EXPECT_FALSE(starts({"a<tool_call>"}));
 }
@@ -141,12 +148,66 @@ TEST_F(Constraints, KeepMarkersAndSpecialTokensOutOfJson) {
   EXPECT_FALSE(starts({"{\n\n"}));
 }
 
-TEST_F(Constraints, AllowEscapesInStringsOfLimitedLength) {
-  rules.content = {kJsonSchema, R"({"type": "string", "minLength": 2, "maxLength": 40})"};
-  EXPECT_TRUE(allows('"' + std::string(40, 'a') + '"'));
-  EXPECT_FALSE(starts({'"' + std::string(41, 'a')}));
+TEST_F(Constraints, AllowJustTheStringsOfTheRightLength) {
+  const char* const characters[] = {"a", "é", "中", "\\n", "\\\"", "\\\\", "\\u00e9", "\\ud7a3", "\\ud83d\\ude00", ","};
+  std::mt19937 random(1);
+  for (const auto& [min, max] : {std::pair(0, 0), {0, 1}, {1, 3}, {2, 2}, {2, 40}, {10, 300}}) {
+    const Json string = {{"type", "string"}, {"minLength", min}, {"maxLength", max}};
+    rules.content = {kJsonSchema, Json{{"properties", {{"a", string}, {"b", {{"type", "string"}}}}}}.dump()};
+    for (int round = 0; round < 8; ++round) {
+      for (const int length : {std::max(min - 1, 0), min, (min + max) / 2, max, max + 1}) {
+        std::string text;
+        for (int i = 0; i < length; ++i) text += characters[random() % std::size(characters)];
+        const std::string reply = R"({"a":")" + text + (round % 2 == 0 ? R"("})" : R"(","b":"free text"})");
+        EXPECT_EQ(allows(reply), min <= length && length <= max) << string << reply;
+      }
+    }
+  }
+}
+
+TEST_F(Constraints, CountAStringThatOneTokenOpensAndFills) {
+  for (const int limit : {1, 2, 3}) {
+    rules.content = {kJsonSchema, Json{{"type", "string"}, {"maxLength", limit}}.dump()};
+    EXPECT_EQ(allows(R"("ab")"), limit >= 2);
+    rules.content = {kJsonSchema, Json{{"type", "string"}, {"minLength", limit}}.dump()};
+    EXPECT_EQ(allows(R"("ab")"), limit <= 2);
+  }
+}
+
+TEST_F(Constraints, CountStringsInUnionsAndStructuralTags) {
+  rules.content = {kJsonSchema, R"({"anyOf": [{"const": ""}, {"type": "string", "minLength": 3}]})"};
+  EXPECT_TRUE(allows(R"("")"));
   EXPECT_FALSE(allows(R"("a")"));
-  EXPECT_TRUE(allows(R"("say \"hi\"\nnow")"));
+  rules.content.source = R"({"type": "string", "anyOf": [{"maxLength": 1}, {"minLength": 5}]})";
+  EXPECT_TRUE(allows(R"("a")"));
+  EXPECT_FALSE(allows(R"("xyz")"));
+  rules.content.source = R"({"anyOf": [{"const": "HELLO"}, {"type": "string", "pattern": "^[a-z\\n]{1,3}$"}]})";
+  EXPECT_TRUE(allows(R"("HELLO")"));
+  const Json structure = {{"begin", "<f>"}, {"schema", {{"type", "string"}, {"maxLength", 2}}}, {"end", "</f>"}};
+  rules.content = {kStructuralTag, Json{{"structures", Json::array({structure})}, {"triggers", {"<f"}}}.dump()};
+  EXPECT_TRUE(allows(R"(A "long quote" <f>"x\n"</f> "and more")"));
+  EXPECT_FALSE(allows(R"(<f>"x\ny"</f>)"));
+}
+
+TEST_F(Constraints, CountTheLongRunThatEndsAPattern) {
+  const Json string = {{"type", "string"}, {"pattern", "^[A-Z](.{149,199})$"}};
+  use_tools({{"f", {}, {{"properties", {{"s", string}}}}, true}});
+  for (const int length : {1, 149, 150, 200, 201}) {
+    const std::string text = 'A' + repeated("é", length - 1);
+    const bool fits = length == 150 || length == 200;
+    rules.content = {kRegex, string["pattern"]};
+    EXPECT_EQ(allows(text), fits) << length;
+    rules.content = {kJsonSchema, string.dump()};
+    EXPECT_EQ(allows('"' + text + '"'), fits) << length;
+    EXPECT_EQ(allows(block(invoke("f", "§<s>" + text + "§</s>"))), fits) << length;
+  }
+}
+
+TEST_F(Constraints, LimitTheLengthOfFormats) {
+  rules.content = {kJsonSchema, R"({"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083})"};
+  EXPECT_TRUE(allows(R"("https://a.b/c%20d#)" + repeated("e", 2000) + '"'));
+  EXPECT_FALSE(allows(R"("https://a.b/)" + repeated("e", 2072) + '"'));
+  EXPECT_FALSE(allows(R"("a b")"));
 }
 
 TEST_F(Constraints, ReadPatternsAsSchemasMeanThem) {
@@ -158,6 +219,15 @@ TEST_F(Constraints, ReadPatternsAsSchemasMeanThem) {
   use(R"(\.txt$)");
   EXPECT_TRUE(allows(R"("a.txt")"));
   EXPECT_FALSE(allows(R"("a.txt.gz")"));
+  use(R"(\S)");
+  EXPECT_TRUE(allows(R"(" hello world\n")"));
+  EXPECT_FALSE(allows(R"("  ")"));
+  use("cat|dog");
+  EXPECT_TRUE(allows(R"("my dog barks")"));
+  EXPECT_FALSE(allows(R"("my cow")"));
+  rules.content.source = R"({"type": "string", "pattern": "[a-z]+", "maxLength": 5})";
+  EXPECT_TRUE(allows(R"("x y z")"));
+  EXPECT_FALSE(allows(R"("x y z!")"));
   use(R"(^C:\\[^\s\d]{2,}?(?<quote>")$)");
   EXPECT_TRUE(allows(R"("C:\\aé\"")"));
   EXPECT_FALSE(starts({R"("C:\\a1)"}));
@@ -183,6 +253,47 @@ TEST_F(Constraints, ForceCalls) {
         EXPECT_THAT(reply.content, IsEmpty());
       }
     }
+  }
+}
+
+TEST_F(Constraints, LetAForcedToolThatIsNotStrictChooseItsOrder) {
+  rules.tool_choice = ToolChoice::kRequired;
+  const auto call = [](std::string_view keys) {
+    std::string elements;
+    for (const char key : keys) elements += fmt::format("§<{0}>1§</{0}>", key);
+    return block(invoke("f", elements));
+  };
+  for (const std::string_view keys : {"abcdefgh", "abcdefghijklmn"}) {
+    Json schema = {{"required", {"b", "d"}}};
+    for (const char key : keys) schema["properties"][std::string(1, key)] = {{"type", "integer"}};
+    use_tools({{"f", {}, schema}});
+    for (const char* order : {"bd", "db", "hdcba"}) EXPECT_TRUE(allows(call(order))) << order;
+    for (const char* order : {"", "hda", "bdb", "bdz"}) EXPECT_FALSE(allows(call(order))) << order;
+    EXPECT_EQ(allows(call("abda")), keys.size() > 8);
+  }
+  syntax.calls = Markup::kQwen3;
+  EXPECT_TRUE(allows("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"d\": 1, \"c\": 2, \"b\": 3}}\n</tool_call>"));
+}
+
+TEST_F(Constraints, PassOverSlowPatternsUnlessAToolIsStrict) {
+  rules.tool_choice = ToolChoice::kRequired;
+  for (const char* end : {"[a-z]{1,100}x$", "[a-z]{1,200}x$"}) {
+    Json schema = counted;
+    for (const std::string key : {"a", "b", "c", "d"}) {
+      schema["properties"][key] = {{"type", "string"}, {"pattern", '^' + key + end}};
+    }
+    use_tools({{"f", {}, schema}});
+    EXPECT_TRUE(allows(block(invoke("f", "§<n>7§</n>§<a>?§</a>"))));
+    EXPECT_FALSE(allows(block(invoke("f", "§<n>10§</n>"))));
+    use_tools({{"f", {}, schema, true}});
+    EXPECT_THAT([&] { compile(); }, fails_with("Cannot use the tools"));
+  }
+}
+
+TEST_F(Constraints, CountLongArrays) {
+  rules.content = {kJsonSchema, R"({"items": {"type": "integer"}, "minItems": 150, "maxItems": 300})"};
+  for (const int size : {149, 150, 300, 301}) {
+    EXPECT_EQ(allows(Json(std::vector(size, 1)).dump()), size == 150 || size == 300) << size;
   }
 }
 
@@ -228,6 +339,8 @@ TEST_F(Constraints, NameWhatIsWrong) {
       {{kRegex, "a$b"}, "anchor"},
       {{kRegex, repeated("(", 1000)}, "nest more than 32"},
       {{kRegex, repeated("[a-z]{100}-", 10)}, "the limit is"},
+      {{kRegex, "[a-z]{1,200}x"}, "More than 128 is too slow"},
+      {{kRegex, "([a-z] ){1,200}"}, "More than 128 is too slow"},
       {{kEbnf, "root ::= missing"}, "\"missing\" is not defined"},
       {{kRegex, "((ab{100}){100}){10}"}, "repeats written out"},
       {{kEbnf, R"(root ::= Regex ("a"))"}, "`Regex` is not supported"},
@@ -248,6 +361,8 @@ TEST_F(Constraints, NameWhatIsWrong) {
   use_tools({{"f", {}, Json::parse(R"({"properties": {"a>": {}}})"), true}});
   EXPECT_THAT([&] { compile(); }, fails_with("tool `f`: M3 cannot write the key \"a>\""));
   syntax.calls = Markup::kNone;
+  EXPECT_THAT([&] { compile(); }, fails_with("--tool-call-parser"));
+  rules = {};
   EXPECT_THAT([&] { compile(); }, fails_with("--tool-call-parser"));
 }
 

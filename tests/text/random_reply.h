@@ -26,7 +26,7 @@ inline Tokenizer write_marked_tokenizer(const std::filesystem::path& folder) {
   const std::vector<std::string_view> tokens = {
       "<|end|>",      "<filename>", kM3Marker, "<mm:think>",   "</mm:think>", "<think>", "</think>", "<tool_call>",
       "</tool_call>", "</",         "/item",   ">\n",          ">x",          "\n\n",    "{\"",      "\",",
-      "a\"}",         "\\n",        "é中",     "]<]minimax[>", "</mm:think",  "null",    "true"};
+      "a\"}",         "\\n",        "é中",     "]<]minimax[>", "</mm:think",  "null",    "true",     "\"ab\""};
   for (const std::string_view token : tokens) {
     added.push_back(
         {{"id", kEnd + added.size()}, {"content", token}, {"special", added.size() < 2}, {"normalized", false}});

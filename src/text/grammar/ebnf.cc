@@ -9,16 +9,23 @@ namespace {
 
 constexpr int64_t kMaxPositions = 50'000;
 
-// XGrammar writes out repeats, up to this many.
-constexpr int64_t kMaxUnrolled = 128;
+// Each is asked for at the start of every string.
+constexpr size_t kMaxCountedLengths = 256;
+
+// Few tokens are made of just digits, hexadecimal ones, punctuation and white space.
+bool takes_words(const Pattern& pattern) {
+  static const CharSet letters = {{'G', 'Z'}, {'g', 'z'}, {0x80, CharSet::kLast}};
+  if (pattern.is_run()) return pattern.chars - letters != pattern.chars;
+  return std::ranges::any_of(pattern.branches,
+                             [](const auto& parts) { return std::ranges::any_of(parts, takes_words); });
+}
 
 int64_t count_positions(const Pattern& pattern) {
   int64_t once = pattern.is_run() ? 1 : 0;
   for (const std::vector<Pattern>& parts : pattern.branches) {
     for (const Pattern& part : parts) once += count_positions(part);
   }
-  const int64_t copies = pattern.repeats.bounded() ? pattern.repeats.max : pattern.repeats.min;
-  return std::min(once * std::clamp<int64_t>(copies, 1, kMaxUnrolled), kMaxPositions + 1);
+  return std::min(once * std::clamp<int64_t>(pattern.repeats.copies(), 1, kMaxUnrolled), kMaxPositions + 1);
 }
 
 // XGrammar lets overlong forms into a range that spans two lengths of UTF-8. These gaps keep ranges from doing so.
@@ -37,6 +44,13 @@ std::string quantifier(Count count) {
 
 // XGrammar's automata for `x?` and `x{2,}` can accept too much when x has several endings, so neither is written.
 std::string regex_of(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
+  // XGrammar would try each token in turn, at every step.
+  if (pattern.repeats.copies() > kMaxUnrolled && takes_words(pattern)) {
+    fail(
+        "a pattern repeats letters up to {} times. More than {} is too slow, except for one class of characters that "
+        "ends the pattern, after a part of limited length",
+        pattern.repeats.copies(), kMaxUnrolled);
+  }
   std::vector<std::string> branches;
   for (const std::vector<Pattern>& parts : pattern.branches) {
     std::string& branch = branches.emplace_back();
@@ -59,9 +73,10 @@ std::string Ebnf::rule(const std::string& body) {
   return known->second;
 }
 
-std::string Ebnf::matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell) {
+std::string Ebnf::matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell,
+                           std::string_view end, std::string_view lookahead) {
   const size_t known = names_.size();
-  std::string name = rule("Regex(" + literal(regex_of(pattern, spell)) + ')');
+  std::string name = rule(fmt::format("Regex({}){}", literal(regex_of(pattern, spell).append(end)), lookahead));
   if (names_.size() > known) positions_ += count_positions(pattern);
   if (positions_ > kMaxPositions) {
     fail("its patterns have more than {} characters, with their repeats written out", kMaxPositions);
@@ -70,6 +85,14 @@ std::string Ebnf::matching(const Pattern& pattern, const std::function<std::stri
 }
 
 std::string Ebnf::matching(std::string_view regex) { return matching(Pattern::parse(regex), regex_class); }
+
+std::string Ebnf::counted(Count length) {
+  if (std::ranges::find(counted_lengths_, length) == counted_lengths_.end()) counted_lengths_.push_back(length);
+  if (counted_lengths_.size() > kMaxCountedLengths) {
+    fail("its strings have more than {} different limits of length", kMaxCountedLengths);
+  }
+  return repeat(literal(length_sign(length)), {0, 1});
+}
 
 std::string Ebnf::new_name() { return fmt::format("r{}", count_++); }
 

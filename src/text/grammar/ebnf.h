@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "text/grammar/length_limits.h"
 #include "text/grammar/pattern.h"
 
 // Writing XGrammar's notation. Functions that return a string return an expression in it.
@@ -20,9 +21,15 @@ class Ebnf {
   // work of compiling it.
   std::string rule(const std::string& body);
 
-  // The name of a rule that matches this. `spell` gives the regex for one of a set of characters.
-  std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell);
+  // The name of a rule that matches this, but for its `length`, and then the regex `end`. `spell` gives the regex for
+  // one of a set of characters. `lookahead` is added to the rule.
+  std::string matching(const Pattern& pattern, const std::function<std::string(const CharSet&)>& spell,
+                       std::string_view end = "", std::string_view lookahead = "");
   std::string matching(std::string_view regex);
+
+  // What comes first in a string whose length is left to a LengthCounter.
+  std::string counted(Count length);
+  const std::vector<Count>& counted_lengths() const { return counted_lengths_; }
 
   // For rules that refer to each other.
   std::string new_name();
@@ -33,6 +40,7 @@ class Ebnf {
  private:
   std::string text_;
   std::unordered_map<std::string, std::string> names_;
+  std::vector<Count> counted_lengths_;
   int count_ = 0;
   int64_t positions_ = 0;  // in all patterns
 };

@@ -5,6 +5,7 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
+#include <array>
 #include <bitset>
 #include <chrono>
 #include <ctime>
@@ -84,6 +85,11 @@ void vet(const GrammarSource& source, const xgrammar::TokenizerInfo& tokens) {
 
 }  // namespace
 
+struct CompiledGrammar {
+  xgrammar::CompiledGrammar rules;  // which keep the tokens' texts alive
+  std::optional<LengthPlan> lengths;
+};
+
 struct GrammarCompiler::State {
   explicit State(const std::vector<std::string>& texts)
       : tokens(texts, xgrammar::VocabType::RAW, std::nullopt, std::vector<int32_t>()),
@@ -98,10 +104,19 @@ struct GrammarCompiler::State {
     vetted.insert(hash);
   }
 
+  std::optional<LengthPlan> plan_lengths(const LengthLimits& limits) {
+    if (std::ranges::all_of(limits.all, [](Count limit) { return limit == Count{}; })) return std::nullopt;
+    const std::lock_guard lock(mutex);
+    std::shared_ptr<const TokenLengths>& lengths = token_lengths.at(static_cast<size_t>(limits.quoting));
+    if (!lengths) lengths = std::make_shared<TokenLengths>(tokens.GetDecodedVocab(), limits.quoting);
+    return LengthPlan(limits, lengths);
+  }
+
   xgrammar::TokenizerInfo tokens;
   xgrammar::GrammarCompiler compiler;
   std::mutex mutex;
   std::unordered_set<size_t> vetted;
+  std::array<std::shared_ptr<const TokenLengths>, 3> token_lengths;  // by Quoting
 };
 
 GrammarCompiler::GrammarCompiler(const std::vector<std::string>& tokens) : state_(std::make_unique<State>(tokens)) {}
@@ -111,12 +126,22 @@ Grammar GrammarCompiler::compile(const GrammarSource& source) const {
   return with_errors([&] {
     state_->vet_once(source);
     const bool is_ebnf = source.notation == GrammarSource::Notation::kEbnf;
-    return std::make_shared<const xgrammar::CompiledGrammar>(
-        is_ebnf ? state_->compiler.CompileGrammar(source.text) : state_->compiler.CompileStructuralTag(source.text));
+    return std::make_shared<const CompiledGrammar>(
+        is_ebnf ? state_->compiler.CompileGrammar(source.text) : state_->compiler.CompileStructuralTag(source.text),
+        state_->plan_lengths(source.lengths));
   });
 }
 
-Matcher::Matcher(const Grammar& grammar) : matcher_(std::make_unique<xgrammar::GrammarMatcher>(*grammar)) {}
+Matcher::Matcher(const Grammar& grammar)
+    : grammar_(grammar), matcher_(std::make_unique<xgrammar::GrammarMatcher>(grammar->rules)) {
+  if (!grammar->lengths) return;
+  lengths_.emplace(*grammar->lengths, [&matcher = *matcher_](const std::string& text) {
+    const bool accepted = matcher.AcceptString(text);
+    if (accepted) matcher.Rollback();
+    return accepted;
+  });
+}
+
 Matcher::~Matcher() = default;
 
 void Matcher::fill(std::span<uint32_t> allowed) {
@@ -124,17 +149,28 @@ void Matcher::fill(std::span<uint32_t> allowed) {
   DLTensor mask{
       .data = allowed.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
   const auto start = thread_time();
-  with_errors([&] { return matcher_->FillNextTokenBitmask(&mask); });
+  with_errors([&] {
+    do {
+      matcher_->FillNextTokenBitmask(&mask);
+    } while (lengths_ && !lengths_->restrict(TokenMask(allowed)));
+  });
   if (thread_time() - start > kMaxMaskTime) {
     fail("The grammar took more than {} ms for one token. Make it less ambiguous.", kMaxMaskTime.count());
   }
 }
 
 bool Matcher::accept(TokenId token) {
-  return with_errors([&] { return matcher_->AcceptToken(token); });
+  return with_errors([&] {
+    if (!lengths_) return matcher_->AcceptToken(token);
+    const LengthCounter::Step step = lengths_->step(token);
+    const bool accepted =
+        step.signed_text.empty() ? matcher_->AcceptToken(token) : matcher_->AcceptString(step.signed_text);
+    if (accepted) lengths_->advance(step);
+    return accepted;
+  });
 }
 
-bool Matcher::is_complete() const { return matcher_->IsCompleted(); }
+bool Matcher::is_complete() const { return matcher_->IsCompleted() && (!lengths_ || lengths_->may_end()); }
 
 std::string integer_range_regex(int64_t first, int64_t last) { return xgrammar::GenerateRangeRegex(first, last); }
 

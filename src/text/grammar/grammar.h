@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/token.h"
+#include "text/grammar/length_counter.h"
 
 namespace xgrammar {
-class CompiledGrammar;
 class GrammarMatcher;
 }  // namespace xgrammar
 
@@ -21,10 +21,12 @@ struct GrammarSource {
   enum class Notation : uint8_t { kEbnf, kStructuralTag };
 
   std::string text;
+  LengthLimits lengths;
   Notation notation = Notation::kEbnf;
 };
 
-using Grammar = std::shared_ptr<const xgrammar::CompiledGrammar>;
+struct CompiledGrammar;
+using Grammar = std::shared_ptr<const CompiledGrammar>;
 
 // Compiles for one vocabulary, and remembers recent grammars. Threads do not wait for each other's grammars.
 class GrammarCompiler {
@@ -55,7 +57,9 @@ class Matcher {
   bool is_complete() const;
 
  private:
+  Grammar grammar_;
   std::unique_ptr<xgrammar::GrammarMatcher> matcher_;
+  std::optional<LengthCounter> lengths_;
 };
 
 struct Bound {

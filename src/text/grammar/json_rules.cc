@@ -11,8 +11,8 @@ namespace {
 
 const CharSet kEscaped = {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}};
 
-// The shortest limit on the text between two escapes that is worth a rule.
-constexpr int64_t kShortestRun = 3;
+// What may follow a string.
+constexpr const char* kSequel = R"( (= [,:}\] \n]))";
 
 // The letters that, after a backslash, stand for one of `chars`.
 CharSet escape_letters(const CharSet& chars) {
@@ -30,9 +30,24 @@ std::string spell(const CharSet& chars) {
   return fmt::format(R"(({}\\{}))", plain.empty() ? "" : regex_class(plain) + '|', regex_class(letters));
 }
 
+bool is_plain_run(const Pattern& pattern) { return pattern.is_run() && !(pattern.chars - kEscaped).empty(); }
+
+// XGrammar itself can count a run that has no escapes.
+Pattern prepared(const Pattern& pattern) {
+  if (!is_plain_run(pattern)) return pattern.with_last_run_counted();
+  return escape_letters(pattern.chars).empty() ? pattern : pattern.with_last_run_counted(0);
+}
+
 class JsonWriter {
  public:
-  JsonWriter(Ebnf& ebnf, const std::vector<Shape>& shapes) : ebnf_(ebnf), shapes_(shapes) {}
+  JsonWriter(Ebnf& ebnf, const std::vector<Shape>& shapes) : ebnf_(ebnf), shapes_(shapes) {
+    for (const Shape& shape : shapes) {
+      for (const Form& form : shape) {
+        const auto* pattern = std::get_if<Pattern>(&form);
+        counts_ = counts_ || (pattern && prepared(*pattern).length != Count{});
+      }
+    }
+  }
 
   std::string write() {
     std::string root = value(kRootShape);
@@ -91,53 +106,41 @@ class JsonWriter {
     return bracketed("{", member_list(ebnf_, object, comma(), named, unnamed), object.size, "}");
   }
 
-  std::string text_of(const Pattern& pattern) {
-    const bool counted = pattern.is_run() && !(pattern.chars - kEscaped).empty();
-    return R"("\"" )" + (counted ? run(pattern.chars, pattern.repeats) : ebnf_.matching(pattern, spell) + R"( "\"")");
-  }
-
-  // A backslash and what follows it, if any of `chars` needs one.
-  std::optional<std::string> escape(const CharSet& chars) {
-    const CharSet letters = escape_letters(chars);
-    if (letters.empty()) return std::nullopt;
-    if (chars != CharSet::all()) return R"("\\" )" + char_class(letters);
-    // Surrogates come only in pairs.
-    const std::string code = fmt::format(
-        "u([0-9a-cefA-CEF]{0}{{3}}|[dD][0-7]{0}{{2}}|[dD][89abAB]{0}{{2}}\\\\u[dD][c-fC-F]{0}{{2}})", "[0-9a-fA-F]");
-    return R"("\\" )" + ebnf_.matching(regex_class(letters | CharSet::of(U"/")) + '|' + code);
+  std::string text_of(const Pattern& given) {
+    const Pattern pattern = prepared(given);
+    // Free strings have a sign too, so that the counter knows their quotes for closing ones.
+    return R"("\"" )" + (counts_ ? ebnf_.counted(pattern.length) + ' ' : "") +
+           (is_plain_run(pattern) ? run(pattern.chars, pattern.repeats)
+                                  : ebnf_.matching(pattern, spell, "\"", kSequel));
   }
 
   // The characters of a string, and its closing quote.
   std::string run(const CharSet& chars, Count length) {
     const std::string plain = char_class(chars - kEscaped);
-    const std::optional<std::string> escaped = escape(chars);
-    if (!length.bounded() && length.min <= 1) {
-      const auto then = [&](const std::string& rest) {
-        return plain + ' ' + rest + (escaped ? " | " + *escaped + ' ' + rest : "");
-      };
-      const std::string sequel = R"( (= [,:}\] \n]))";
-      const std::string rest = ebnf_.rule(R"("\"" | )" + then("@") + sequel);
-      return length.min == 0 ? rest : ebnf_.rule(then(rest) + sequel);
-    }
-    // Only runs of plain characters are counted cheaply. So a string with escapes shares its length among its runs in
-    // one of several ways: a few long runs, or many short ones.
-    std::vector<std::string> choices = {repeat(plain, length) + R"( "\"")"};
-    for (int64_t runs = 2; escaped; runs *= 2) {
-      const Count each{0, length.bounded() ? (length.max + 1) / runs - 1 : length.max};
-      const Count last = each & length.after(1);
-      if (!last.possible() || (runs > 2 && each.max < kShortestRun)) break;
-      const std::string run_and_escape = ebnf_.rule(repeat(plain, each) + ' ' + *escaped);
-      const Count escapes{1, length.bounded() ? runs - 1 : Count::kUnbounded};
-      choices.push_back(repeat(run_and_escape, escapes) + ' ' + repeat(plain, last) + R"( "\"")");
-      if (!length.bounded()) break;
-    }
-    return ebnf_.rule(one_of(choices));
+    if (length.bounded() || length.min > 1) return ebnf_.rule(repeat(plain, length) + R"( "\"")");
+    const bool is_free = chars == CharSet::all();
+    const CharSet letters = escape_letters(chars) | CharSet::of(is_free ? U"/" : U"");
+    const auto then = [&](const std::string& rest) {
+      std::string choices = plain + ' ' + rest;
+      if (!letters.empty()) choices += fmt::format(R"( | "\\" {} {})", char_class(letters), rest);
+      if (is_free) choices += fmt::format(R"( | "\\u" {} {})", character_code(), rest);
+      return choices + kSequel;
+    };
+    const std::string rest = ebnf_.rule(R"("\"" | )" + then("@"));
+    return length.min == 0 ? rest : ebnf_.rule(then(rest));
+  }
+
+  // Surrogates come only in pairs.
+  std::string character_code() {
+    return ebnf_.matching(fmt::format(
+        "[0-9a-cefA-CEF]{0}{{3}}|[dD][0-7]{0}{{2}}|[dD][89abAB]{0}{{2}}\\\\u[dD][c-fC-F]{0}{{2}}", "[0-9a-fA-F]"));
   }
 
   Ebnf& ebnf_;
   const std::vector<Shape>& shapes_;
   std::map<ShapeId, std::string> names_;
   std::vector<ShapeId> unwritten_;
+  bool counts_ = false;  // some string needs a LengthCounter
 };
 
 }  // namespace

@@ -14,7 +14,7 @@
 namespace dunlin::grammar {
 namespace {
 
-const CharSet kMarkerChar = {{kCallSign, kCallSign}};
+const CharSet kSigns = {{kCallSign, kCallSign}, {kLengthSign, kLengthSign}};
 const std::string kMarker = literal(std::string(1, kCallSign));
 
 // A value of `shape`, which the parser reads by `view`. Below a union, that holds the other branches' schemas too.
@@ -51,7 +51,8 @@ bool covers(const Form& form, const Json& value) {
 }
 
 bool is_writable(std::string_view text) {
-  return text.find(kM3Marker) == std::string_view::npos && text.find(kCallSign) == std::string_view::npos;
+  return text.find(kM3Marker) == std::string_view::npos &&
+         text.find_first_of(std::string{kCallSign, kLengthSign}) == std::string_view::npos;
 }
 
 class M3Writer {
@@ -148,11 +149,13 @@ class M3Writer {
     if (misread({"true", "false", "null"})) report_ambiguity();
     if (!misleading.empty()) misleading = misleading | CharSet::of(U" \t\n\r\f\v");
 
-    const CharSet chars = pattern.chars - kMarkerChar;
+    const CharSet chars = pattern.chars - kSigns;
     if (!pattern.is_run()) {
       if (!misleading.empty()) report_ambiguity();
-      const auto spell = [](const CharSet& set) { return regex_class(set - kMarkerChar); };
-      choices.push_back(ebnf_.matching(pattern, spell) + ' ' + kMarker);
+      const auto spell = [](const CharSet& set) { return regex_class(set - kSigns); };
+      const Pattern counted = pattern.with_last_run_counted();
+      const std::string sign = counted.length == Count{} ? "" : ebnf_.counted(counted.length) + ' ';
+      choices.push_back(sign + ebnf_.matching(counted, spell, regex_class({{kCallSign, kCallSign}})));
     } else if (misleading.empty() && pattern.repeats != Count{.min = 1}) {
       choices.push_back(run(chars, pattern.repeats));
     } else {

@@ -13,6 +13,9 @@ namespace {
 constexpr size_t kMaxPatternBytes = 16 << 10;
 constexpr int kMaxGroupDepth = 32;
 
+// A search tracks a match from every place where one may have begun.
+constexpr int64_t kLongestSearch = 16;
+
 const CharSet kDigits = {{'0', '9'}};
 const CharSet kWordChars = {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
 const CharSet kLineEnds = CharSet::of(U"\n\r\u2028\u2029");
@@ -20,6 +23,8 @@ const CharSet kSpaces =
     kLineEnds | CharSet::of(U" \t\v\f\u00a0\u1680\u202f\u205f\u3000\ufeff") | CharSet{{0x2000, 0x200A}};
 
 CharSet only(char32_t character) { return {{character, character}}; }
+
+bool is_sequence(const Pattern& pattern) { return pattern.branches.size() == 1 && pattern.repeats == Count{1, 1}; }
 
 class Parser {
  public:
@@ -33,7 +38,8 @@ class Parser {
     return whole;
   }
 
-  bool ends_anchored() const { return ended_; }
+  bool anchors_start() const { return anchors_start_; }
+  bool anchors_end() const { return anchors_end_; }
 
  private:
   bool take(std::string_view text) {
@@ -81,13 +87,20 @@ class Parser {
     std::vector<Pattern> parts;
     while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')') {
       if (take("$")) {
-        ended_ = true;
+        ended_ = anchors_end_ = true;
       } else if (ended_ || (started_ && rest_[0] == '^')) {
         fail("an anchor is supported only at either end");
-      } else if (!take("^")) {
+      } else if (take("^")) {
+        anchors_start_ = true;
+      } else {
         if (read_repeats()) fail("a quantifier has nothing to repeat");
-        parts.push_back(take("(") ? read_group(depth + 1) : Pattern{read_chars()});
-        parts.back().repeats = read_repeats().value_or(Count{1, 1});
+        Pattern part = take("(") ? read_group(depth + 1) : Pattern{read_chars()};
+        part.repeats = read_repeats().value_or(Count{1, 1});
+        if (is_sequence(part)) {
+          std::ranges::move(part.branches[0], std::back_inserter(parts));
+        } else {
+          parts.push_back(std::move(part));
+        }
         started_ = true;
       }
     }
@@ -170,6 +183,8 @@ class Parser {
   std::string_view rest_;
   bool started_ = false;  // a character may have come
   bool ended_ = false;    // a `$` may have come
+  bool anchors_start_ = false;
+  bool anchors_end_ = false;
 };
 
 Pattern unwrapped(Pattern whole) {
@@ -189,6 +204,53 @@ Count length_of(const Pattern& pattern) {
     once = {std::min(once.min, sum.min), std::max(once.max, sum.max)};
   }
   return {capped(once.min * pattern.repeats.min), capped(once.max * pattern.repeats.max)};
+}
+
+// Matches of `whole`, with any text before or after them.
+Pattern with_free_ends(const Pattern& whole, bool before, bool after) {
+  std::vector<Pattern> parts = is_sequence(whole) ? whole.branches[0] : std::vector{whole};
+  // Free text stands for the optional repeats next to it.
+  const auto free_last = [&] {
+    while (!parts.empty() && parts.back().repeats.min == 0) parts.pop_back();
+    if (!parts.empty()) parts.back().repeats.max = parts.back().repeats.min;
+  };
+  if (after) free_last();
+  if (before) {
+    std::ranges::reverse(parts);
+    free_last();
+    if (!parts.empty() || !after) parts.emplace_back();
+    std::ranges::reverse(parts);
+  }
+  if (after) parts.emplace_back();
+  return unwrapped({.repeats = {1, 1}, .branches = {std::move(parts)}});
+}
+
+struct LastRun {
+  Count* repeats;
+  Count length_before;
+};
+
+std::optional<LastRun> last_run_of(Pattern& pattern) {
+  if (pattern.is_run()) return LastRun{&pattern.repeats, {0, 0}};
+  if (!is_sequence(pattern) || pattern.branches[0].empty() || !pattern.branches[0].back().is_run()) return std::nullopt;
+  Pattern before = pattern;
+  before.branches[0].pop_back();
+  return LastRun{&pattern.branches[0].back().repeats, length_of(before)};
+}
+
+// If just one run varies in length.
+bool limit_varying_run(Pattern& pattern, Count limit) {
+  if (!is_sequence(pattern)) return false;
+  Pattern* variable = nullptr;
+  for (Pattern& part : pattern.branches[0]) {
+    if (const Count lengths = length_of(part); lengths.min == lengths.max) continue;
+    if (variable || !part.is_run()) return false;
+    variable = &part;
+  }
+  if (!variable) return false;
+  const Count repeats_left = variable->repeats & limit.after(length_of(pattern).min - variable->repeats.min);
+  if (repeats_left.possible()) variable->repeats = repeats_left;
+  return repeats_left.possible();
 }
 
 // Each is the common part of its standard.
@@ -222,14 +284,17 @@ std::map<std::string_view, std::string> format_sources() {
 
 Pattern Pattern::parse(std::string_view source) { return unwrapped(Parser(source).read()); }
 
-Pattern Pattern::parse_search(std::string_view source) {
+std::vector<Pattern> Pattern::parse_search(std::string_view source) {
   Parser parser(source);
-  Pattern whole = parser.read();
-  if (whole.branches.size() == 1 && source.starts_with('^') != parser.ends_anchored()) {
-    std::vector<Pattern>& parts = whole.branches[0];
-    parts.emplace(parser.ends_anchored() ? parts.begin() : parts.end());
+  const Pattern whole = parser.read();
+  const bool before = !parser.anchors_start(), after = !parser.anchors_end();
+  std::vector<Pattern> readings;
+  if (before && (!after || length_of(whole).min <= kLongestSearch)) {
+    readings.push_back(with_free_ends(whole, true, after));
   }
-  return unwrapped(std::move(whole));
+  if (after) readings.push_back(with_free_ends(whole, false, true));
+  readings.push_back(unwrapped(whole));
+  return readings;
 }
 
 std::optional<Pattern> Pattern::of_format(std::string_view name) {
@@ -238,24 +303,47 @@ std::optional<Pattern> Pattern::of_format(std::string_view name) {
   return found == sources.end() ? std::nullopt : std::optional(parse(found->second));
 }
 
-bool Pattern::limit_length(Count length) {
+bool Pattern::limit_length(Count limit) {
   const Count own = length_of(*this);
-  if ((own & length) == own) return true;
+  if ((own & limit) == own) return true;
   if (is_run()) {
-    repeats = repeats & length;
+    repeats = repeats & limit;
     return true;
   }
-  if (branches.size() != 1 || repeats != Count{1, 1}) return false;
-  Pattern* variable = nullptr;
-  for (Pattern& part : branches[0]) {
-    if (const Count lengths = length_of(part); lengths.min == lengths.max) continue;
-    if (variable || !part.is_run()) return false;
-    variable = &part;
+  if (limit_varying_run(*this, limit)) return true;
+  // Counting is enough if the text always reaches its last run in time, and may then end anywhere.
+  const std::optional<LastRun> run = last_run_of(*this);
+  if (!run || run->repeats->bounded() || !limit.possible()) return false;
+  if (limit.bounded() && run->length_before.max + run->repeats->min > limit.max) return false;
+  if (own.min == 0 && limit.min > 0) {
+    if (run->length_before.max >= limit.max && limit.bounded()) return false;
+    run->repeats->min = 1;  // a LengthCounter leaves empty strings to the grammar
   }
-  if (!variable) return false;
-  const Count repeats_left = variable->repeats & length.after(own.min - variable->repeats.min);
-  if (repeats_left.possible()) variable->repeats = repeats_left;
-  return repeats_left.possible();
+  length = limit;
+  return true;
+}
+
+bool Pattern::limit_format_length(Count limit) {
+  const Count lowered{limit.min, limit.after(std::ssize(kFormatEndings.back())).max};
+  if (lowered.max < std::max<int64_t>(lowered.min, 1)) return false;
+  length = lowered;
+  return true;
+}
+
+Pattern Pattern::with_last_run_counted(int64_t most_copies) const {
+  Pattern whole = *this;
+  if (const std::optional<LastRun> last = last_run_of(whole)) {
+    const Count run = *last->repeats, before = last->length_before;
+    // After a part of varying length, the limit on the whole is stricter than the pattern.
+    const bool exact = before.min == before.max;
+    const bool reachable = !run.bounded() || before.max + run.min <= before.min + run.max;
+    if (reachable && run.copies() > (exact ? most_copies : kMaxUnrolled)) {
+      *last->repeats = {.min = exact ? std::min<int64_t>(run.min, 1) : run.min};
+      whole.length = length & Count{before.min + run.min, std::min(before.min + run.max, Count::kUnbounded)};
+    }
+  }
+  if (whole.length.min <= length_of(whole).min) whole.length.min = 0;
+  return whole;
 }
 
 }  // namespace dunlin::grammar

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "text/grammar/open_tags.h"
 #include "text/grammar/token_mask.h"
+#include "text/reply/block_reader.h"
 
 namespace dunlin::grammar {
 namespace {
@@ -85,9 +86,9 @@ class ReplyConstraint final : public TokenConstraint {
     if (!accepted) fail("The model gave a token that the grammar does not allow.");
   }
 
-  bool must_close_reasoning() const {
-    return phase_ == Phase::kReasoning && plan_->thinking_budget && reasoning_tokens_ >= *plan_->thinking_budget;
-  }
+  bool must_close_reasoning() const { return phase_ == Phase::kReasoning && !after_marker_ && has_spent_budget(); }
+
+  bool has_spent_budget() const { return plan_->thinking_budget && reasoning_tokens_ >= *plan_->thinking_budget; }
 
   void start_answer() {
     phase_ = Phase::kAnswer;
@@ -115,12 +116,29 @@ class ReplyConstraint final : public TokenConstraint {
 
   void accept_reasoning(std::string_view text) {
     if (must_close_reasoning()) forced_bytes_ += text.size();
-    ++reasoning_tokens_;
     if (tail_.find(think_.close) != std::string::npos) {
       close_reasoning();
-    } else if (!marker_.empty() && tail_.find(marker_) != std::string::npos) {
-      start_answer();  // a free call, which a forced tag would spoil
+    } else if (opens_free_call(text)) {
+      start_answer();
     }
+    ++reasoning_tokens_;
+  }
+
+  // A forced tag would spoil a call, so the budget waits until it is clear whether a marker is merely quoted.
+  bool opens_free_call(std::string_view text) {
+    if (marker_.empty()) return false;
+    const size_t at = tail_.rfind(marker_);
+    if (at != std::string::npos && at + marker_.size() + text.size() > tail_.size() && !has_spent_budget()) {
+      after_marker_ = tail_.substr(at + marker_.size());
+    } else if (after_marker_) {
+      *after_marker_ += text;
+    } else {
+      return false;
+    }
+    const auto reader = plan_->syntax.calls == Markup::kQwen3 ? reply::make_qwen3_reader() : reply::make_m3_reader({});
+    const auto opening = reader->opening(*after_marker_, /*in_reasoning=*/true);
+    if (opening != reply::BlockReader::Opening::kUndecided) after_marker_.reset();
+    return opening == reply::BlockReader::Opening::kBlock;
   }
 
   // Bans each token that would complete `marker`, however much of it has been spelled, and add at least `excess` bytes.
@@ -156,6 +174,7 @@ class ReplyConstraint final : public TokenConstraint {
       for (const std::string_view marker : {marker_, think_.open, think_.close}) ban(marker, mask);
       if (!mask.allows_any()) follow_grammar(mask);  // the grammar insists
     }
+    if (plan_->bans_calls) ban(marker_, mask);
     if (marker_token_ && tail_.empty()) mask.set(*marker_token_, true);
     if (padding_) mask.set(*padding_, true);
     if (phase_ != Phase::kOpening) return;
@@ -182,7 +201,8 @@ class ReplyConstraint final : public TokenConstraint {
   Phase phase_ = Phase::kAnswer;
   std::string tail_;  // the end of the text so far, empty at the start of the answer
   int reasoning_tokens_ = 0;
-  size_t forced_bytes_ = 0;  // of the closing tag
+  size_t forced_bytes_ = 0;                  // of the closing tag
+  std::optional<std::string> after_marker_;  // in the reasoning, while that may yet open a call
   std::optional<TokenId> padding_;
   std::optional<Matcher> matcher_;
   OpenTags tags_;

@@ -85,6 +85,13 @@ int64_t count_chars(std::string_view text) {
   return count;
 }
 
+// Among several kinds of object, an early member may be what tells M3's parser the types of the others.
+void free_order(Shape& shape) {
+  const auto is_object = [](const Form& form) { return std::holds_alternative<Object>(form); };
+  if (std::ranges::count_if(shape, is_object) == 1)
+    std::get<Object>(*std::ranges::find_if(shape, is_object)).any_order = true;
+}
+
 class ShapeReader {
  public:
   ShapeReader(const Json& schema, Enforcement enforcement) : finder_(schema, enforcement), enforcement_(enforcement) {
@@ -97,6 +104,7 @@ class ShapeReader {
     while (shapes.size() < found_.size()) {
       Shape shape;
       for (const Branch& branch : finder_.expand(*found_[shapes.size()])) read_forms(branch, shape);
+      if (enforcement_ != Enforcement::kExact) free_order(shape);
       shapes.push_back(std::move(shape));
     }
     return shapes;
@@ -207,21 +215,31 @@ class ShapeReader {
   }
 
   Pattern read_string(const Branch& branch) const {
+    const Count length = read_count(branch, "minLength", "maxLength");
+    if (enforcement_ == Enforcement::kWithoutPatterns) return {.repeats = length};
     const std::vector<const Json*> sources = values_of(branch, "pattern", &Json::is_string);
     if (sources.size() > 1) cannot_enforce(enforcement_, "pattern", "more than once for a string");
-    Pattern pattern;
+    std::vector<Pattern> readings(1);
+    bool has_endings = false;
     for (const Json* name : values_of(branch, "format", &Json::is_string)) {
-      pattern = Pattern::of_format(name->get_ref<const std::string&>()).value_or(pattern);
+      const std::optional<Pattern> format = Pattern::of_format(name->get_ref<const std::string&>());
+      if (!format) continue;
+      readings = {*format};
+      has_endings = *name == "email" || *name == "hostname" || *name == "uri";
     }
     try {
-      if (!sources.empty()) pattern = Pattern::parse_search(sources[0]->get_ref<const std::string&>());
+      if (!sources.empty()) {
+        readings = Pattern::parse_search(sources[0]->get_ref<const std::string&>());
+        has_endings = false;
+      }
     } catch (const Error& error) {
       cannot_enforce(enforcement_, "pattern", fmt::format("for {:.200}, as {}", sources[0]->dump(), error.what()));
     }
-    if (!pattern.limit_length(read_count(branch, "minLength", "maxLength"))) {
-      refuse_any(branch, {"minLength", "maxLength"}, "together with this `pattern` or `format`");
+    for (Pattern& pattern : readings) {
+      if (pattern.limit_length(length) || (has_endings && pattern.limit_format_length(length))) return pattern;
     }
-    return pattern;
+    refuse_any(branch, {"minLength", "maxLength"}, "together with this `pattern` or `format`");
+    return readings[0];
   }
 
   Array read_array(const Branch& branch) {

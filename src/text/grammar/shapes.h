@@ -11,13 +11,14 @@
 #include "text/grammar/pattern.h"
 
 // A JSON schema, reduced to the values that a grammar will write for it. All of them are valid, but they need not be
-// all the valid ones: an object's members come in one order, for example.
+// all the valid ones: an object's members may have to come in one order, for example.
 namespace dunlin::grammar {
 
 constexpr size_t kMaxSchemaBytes = 1 << 20;
 
-// What becomes of a keyword that no grammar can follow: an Error that names it, or nothing.
-enum class Enforcement : uint8_t { kExact, kBestEffort };
+// What becomes of a keyword that no grammar can follow: an Error that names it, or nothing. The later ones are for a
+// grammar that turns out too large or too slow, and give up more.
+enum class Enforcement : uint8_t { kExact, kBestEffort, kWithoutPatterns, kNone };
 
 void cannot_enforce(Enforcement enforcement, std::string_view keyword, std::string_view detail = "");
 
@@ -52,6 +53,7 @@ struct Object {
   std::vector<Member> members;
   std::optional<ShapeId> any_key;
   Count size;  // of named members it says only whether there must be one
+  bool any_order = false;
 };
 
 using Form = std::variant<Constant, Number, Pattern, Array, Object>;

@@ -27,9 +27,18 @@ Json parse_source(const std::string& text) {
   return source;
 }
 
+// Within a structural tag, whose parts have no known ends.
 std::string regex_grammar(const std::string& regex) {
   Ebnf ebnf;
   return ebnf.finish(ebnf.matching(regex));
+}
+
+GrammarSource whole_regex_source(const std::string& regex) {
+  const Pattern pattern = Pattern::parse(regex).with_last_run_counted();
+  Ebnf ebnf;
+  // Otherwise XGrammar tries each token that runs past a match.
+  const std::string nothing_follows = " (= " + literal(std::string(1, kLengthSign)) + ')';
+  return {ebnf.finish(ebnf.matching(pattern, regex_class, "", nothing_follows)), {Quoting::kWhole, {pattern.length}}};
 }
 
 // XGrammar's macro for regexes would get round the limits on patterns.
@@ -40,9 +49,10 @@ std::string checked_ebnf(const std::string& text) {
   return text;
 }
 
-std::string json_grammar(const Json& schema) {
+GrammarSource json_source(const Json& schema) {
   Ebnf ebnf;
-  return ebnf.finish(write_json(ebnf, read_shapes(schema, Enforcement::kExact)));
+  std::string text = ebnf.finish(write_json(ebnf, read_shapes(schema, Enforcement::kExact)));
+  return {std::move(text), {Quoting::kJson, ebnf.counted_lengths()}};
 }
 
 // The first form of structural tags, which had only JSON between triggered tags.
@@ -58,29 +68,31 @@ Json format_of_structures(const Json& tag) {
 
 // XGrammar passes over many keywords in silence, so plain JSON and regexes get our grammars, and other styles of
 // JSON our check.
-void replace_sources(Json& format) {
+void replace_sources(Json& format, Ebnf& all_parts) {
   if (format.is_object() && format.contains("json_schema")) {
-    const std::string grammar = json_grammar(format["json_schema"]);
+    const GrammarSource source = json_source(format["json_schema"]);
+    for (const Count length : source.lengths.all) all_parts.counted(length);
     const bool is_plain = format.size() == (format.contains("style") && format["style"] == "json" ? 3 : 2);
-    if (is_plain && format["type"] == "json_schema") format = {{"type", "grammar"}, {"grammar", grammar}};
+    if (is_plain && format["type"] == "json_schema") format = {{"type", "grammar"}, {"grammar", source.text}};
   } else if (format.is_object() && format.contains("pattern")) {
     if (format.size() > 2) fail("a `regex` takes only a `pattern`");
     format = {{"type", "grammar"}, {"grammar", regex_grammar(format["pattern"])}};
   } else if (format.is_object() && format.contains("grammar")) {
     checked_ebnf(format["grammar"]);
   } else if (format.is_structured()) {
-    for (Json& part : format) replace_sources(part);
+    for (Json& part : format) replace_sources(part, all_parts);
   }
 }
 
-std::string structural_tag(const std::string& text) {
+GrammarSource structural_tag(const std::string& text) {
   try {
     const Json tag = parse_source(text);
     Json format = tag.contains("structures") ? format_of_structures(tag) : tag.at("format");
-    replace_sources(format);
+    Ebnf all_parts;
+    replace_sources(format, all_parts);
     std::string source = Json{{"type", "structural_tag"}, {"format", format}}.dump();
     if (source.size() > kMaxGrammarBytes) fail("its grammar is longer than {} bytes", kMaxGrammarBytes);
-    return source;
+    return {std::move(source), {Quoting::kJson, all_parts.counted_lengths()}, GrammarSource::Notation::kStructuralTag};
   } catch (const Json::exception&) {
     fail("it needs a `format`, or else `triggers` and `structures` that each have `begin`, `schema` and `end`");
   }
@@ -95,10 +107,10 @@ std::string write_arguments(Ebnf& ebnf, const Json& schema, Markup markup, Enfor
                                       : write_json(ebnf, shapes);
 }
 
-bool has_grammar(const Json& schema, Markup markup) {
+bool has_grammar(const Json& schema, Markup markup, Enforcement enforcement) {
   try {
     Ebnf trial;
-    write_arguments(trial, schema, markup, Enforcement::kBestEffort);
+    write_arguments(trial, schema, markup, enforcement);
     return true;
   } catch (const Error&) {
     return false;
@@ -107,7 +119,7 @@ bool has_grammar(const Json& schema, Markup markup) {
 
 class CallWriter {
  public:
-  CallWriter(Ebnf& ebnf, Markup markup, bool forced) : ebnf_(ebnf), markup_(markup), forced_(forced) {}
+  CallWriter(Ebnf& ebnf, Markup markup, Enforcement lenient) : ebnf_(ebnf), markup_(markup), lenient_(lenient) {}
 
   // Without the parts that all calls share.
   std::string write(const Tool& tool) {
@@ -122,15 +134,18 @@ class CallWriter {
   std::string arguments(const Tool& tool) {
     const Json& schema = tool.parameters.is_null() ? kEmptyObject : tool.parameters;
     if (tool.strict.value_or(false)) return write_arguments(ebnf_, schema, markup_, Enforcement::kExact);
-    if (forced_ && has_grammar(schema, markup_))
-      return write_arguments(ebnf_, schema, markup_, Enforcement::kBestEffort);
+    for (const Enforcement enforcement : {Enforcement::kBestEffort, Enforcement::kWithoutPatterns}) {
+      if (enforcement >= lenient_ && has_grammar(schema, markup_, enforcement)) {
+        return write_arguments(ebnf_, schema, markup_, enforcement);
+      }
+    }
     if (any_arguments_.empty()) any_arguments_ = write_arguments(ebnf_, kAnyObject, markup_, Enforcement::kExact);
     return any_arguments_;
   }
 
   Ebnf& ebnf_;
   Markup markup_;
-  bool forced_;
+  Enforcement lenient_;
   std::string any_arguments_;
 };
 
@@ -138,11 +153,11 @@ class CallWriter {
 
 GrammarSource content_source(const ContentFormat& format) {
   using enum ContentFormat::Kind;
-  if (format.kind == kJsonObject) return {json_grammar(kAnyObject)};
-  if (format.kind == kJsonSchema) return {json_grammar(parse_source(format.source))};
-  if (format.kind == kStructuralTag) return {structural_tag(format.source), GrammarSource::Notation::kStructuralTag};
+  if (format.kind == kJsonObject) return json_source(kAnyObject);
+  if (format.kind == kJsonSchema) return json_source(parse_source(format.source));
+  if (format.kind == kStructuralTag) return structural_tag(format.source);
   if (format.kind == kEbnf) return {checked_ebnf(format.source)};
-  if (format.kind == kRegex) return {regex_grammar(format.source)};
+  if (format.kind == kRegex) return whole_regex_source(format.source);
   std::vector<std::string> choices;
   choices.reserve(format.choices.size());
   for (const std::string& choice : format.choices) choices.push_back(literal(choice));
@@ -150,9 +165,9 @@ GrammarSource content_source(const ContentFormat& format) {
   return {ebnf.finish(ebnf.rule(one_of(choices)))};
 }
 
-GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax) {
+GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax, Enforcement lenient) {
   Ebnf ebnf;
-  CallWriter writer(ebnf, syntax.calls, rules.tool_choice == ToolChoice::kRequired);
+  CallWriter writer(ebnf, syntax.calls, rules.tool_choice == ToolChoice::kRequired ? lenient : Enforcement::kNone);
   std::vector<std::string> calls;
   for (const Tool& tool : *syntax.tools) {
     if (rules.only_tool && tool.name != *rules.only_tool) continue;
@@ -169,10 +184,12 @@ GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax) {
   if (syntax.calls == Markup::kQwen3) {
     const std::string call =
         ebnf.rule(marked("\n{\"name\": ") + ' ' + one_of(calls) + ' ' + literal("}\n</tool_call>"));
-    return {ebnf.finish(call + ' ' + repeat(literal("\n") + ' ' + call, more))};
+    return {ebnf.finish(call + ' ' + repeat(literal("\n") + ' ' + call, more)),
+            {Quoting::kJson, ebnf.counted_lengths()}};
   }
   const std::string call = ebnf.rule(marked("<invoke name=") + ' ' + one_of(calls) + ' ' + literal("</invoke>\n"));
-  return {ebnf.finish(marked("<tool_call>\n") + ' ' + call + ' ' + repeat(call, more) + ' ' + marked("</tool_call>"))};
+  return {ebnf.finish(marked("<tool_call>\n") + ' ' + call + ' ' + repeat(call, more) + ' ' + marked("</tool_call>")),
+          {Quoting::kM3, ebnf.counted_lengths()}};
 }
 
 }  // namespace dunlin::grammar

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "text/grammar/grammar.h"
+#include "text/grammar/shapes.h"
 #include "text/reply_rules.h"
 #include "text/reply_syntax.h"
 
@@ -10,7 +11,8 @@ namespace dunlin::grammar {
 // `format` is not free.
 GrammarSource content_source(const ContentFormat& format);
 
-// From the first marker to the end of the reply. The markers are kCallSign.
-GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax);
+// From the first marker to the end of the reply. The markers are kCallSign. A forced tool that is not strict gets
+// at most the enforcement `lenient`.
+GrammarSource calls_source(const ReplyRules& rules, const ReplySyntax& syntax, Enforcement lenient);
 
 }  // namespace dunlin::grammar

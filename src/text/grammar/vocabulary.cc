@@ -4,8 +4,16 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/grammar/length_limits.h"
 
 namespace dunlin::grammar {
+namespace {
+
+bool has_no_sign(std::string_view text) {
+  return std::ranges::none_of(text, [](char byte) { return byte == kCallSign || byte == kLengthSign; });
+}
+
+}  // namespace
 
 Vocabulary::Vocabulary(Tokenizer tokenizer, int size) : tokenizer_(std::move(tokenizer)), size_(size) {
   std::vector<std::pair<std::string_view, TokenId>> tokens;
@@ -37,7 +45,8 @@ TokenId Vocabulary::first_token_of(std::string_view text) const {
 std::vector<std::string> Vocabulary::content_texts() const {
   std::vector<std::string> texts(size_);
   for (const TokenId token : sorted_) {
-    if (!tokenizer_.is_special(token)) texts[token] = tokenizer_.token_bytes(token);
+    const std::string_view text = tokenizer_.token_bytes(token);
+    if (!tokenizer_.is_special(token) && text.find(kLengthSign) == std::string_view::npos) texts[token] = text;
   }
   return texts;
 }
@@ -46,8 +55,7 @@ std::vector<std::string> Vocabulary::call_texts(TokenId marker) const {
   std::vector<std::string> texts(size_);
   for (const TokenId token : sorted_) {
     const std::string_view text = tokenizer_.token_bytes(token);
-    if ((tokenizer_.is_tag(token) || !tokenizer_.is_special(token)) && text.find(kCallSign) == std::string_view::npos)
-      texts[token] = text;
+    if ((tokenizer_.is_tag(token) || !tokenizer_.is_special(token)) && has_no_sign(text)) texts[token] = text;
   }
   texts[marker] = kCallSign;
   return texts;
