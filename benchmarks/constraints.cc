@@ -135,8 +135,12 @@ void run_all(const Bench& bench) {
   for (const char* regex : {".{1,200}", "[A-Za-z ,.]{1,200}"}) {
     bench.run(fmt::format("the regex `{}`", regex), {{kRegex, regex}}, {}, sentence);
   }
-  bench.run("500 items with `maxItems`", {{kJsonSchema, R"({"items": {"type": "string"}, "maxItems": 1000})"}}, {},
-            Json(std::vector<std::string>(500, "two words")).dump());
+  bench.run("the `grammar` `[A-Za-z ,.]+`", {{kEbnf, "root ::= [A-Za-z ,.]+"}}, {}, sentence);
+  for (const int most : {1000, 100'000}) {
+    bench.run(fmt::format("500 strings with `\"maxItems\": {}`", most),
+              {{kJsonSchema, Json{{"items", {{"type", "string"}}}, {"maxItems", most}}.dump()}}, {},
+              Json(std::vector<std::string>(500, "two words")).dump());
+  }
 
   const ReplyRules forced{.tool_choice = ToolChoice::kRequired};
   bench.run("a forced file write, with the set-up for calls", forced, {{"write", {}, Json::parse(kWrite)}},

@@ -291,9 +291,11 @@ TEST_F(Constraints, PassOverSlowPatternsUnlessAToolIsStrict) {
 }
 
 TEST_F(Constraints, CountLongArrays) {
-  rules.content = {kJsonSchema, R"({"items": {"type": "integer"}, "minItems": 150, "maxItems": 300})"};
-  for (const int size : {149, 150, 300, 301}) {
-    EXPECT_EQ(allows(Json(std::vector(size, 1)).dump()), size == 150 || size == 300) << size;
+  for (const auto& [min, max] : {std::pair(150, 300), {140, 1100}, {1100, 1101}}) {
+    rules.content = {kJsonSchema, Json{{"items", {{"const", 1}}}, {"minItems", min}, {"maxItems", max}}.dump()};
+    for (const int size : {min - 1, min, (min + max) / 2, max, max + 1}) {
+      EXPECT_EQ(allows(Json(std::vector(size, 1)).dump()), min <= size && size <= max) << size;
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdlib>
 #include <functional>
 #include <optional>
 #include <string>
@@ -13,9 +14,22 @@ namespace dunlin::grammar {
 
 // XGrammar's own long repeats get slower with each copy, unlike a chain of rules.
 inline std::string long_repeat(Ebnf& ebnf, const std::string& expression, Count count) {
-  constexpr int64_t kLongestChain = 4096;
-  if (count.copies() <= kMaxUnrolled || count.copies() > kLongestChain) return repeat(expression, count);
+  constexpr int64_t kLongestChain = 1024;
+  if (count.copies() <= kMaxUnrolled) return repeat(expression, count);
   const std::string once = ebnf.rule(expression);
+  if (count.copies() > kLongestChain) {  // counted in blocks
+    const std::string block = ebnf.rule(repeat(once, {kMaxUnrolled, kMaxUnrolled}));
+    const auto blocks_and = [&](Count blocks, Count rest) {
+      return long_repeat(ebnf, block, blocks) + ' ' + repeat(once, rest);
+    };
+    const auto [least_blocks, least_rest] = std::div(count.min, kMaxUnrolled);
+    const std::string least = blocks_and({least_blocks, least_blocks}, {least_rest, least_rest}) + ' ';
+    if (!count.bounded()) return least + repeat(once, {});
+    const auto [blocks, rest] = std::div(count.max - count.min, kMaxUnrolled);
+    std::vector<std::string> more = {blocks_and({blocks, blocks}, {0, rest})};
+    if (blocks > 0) more.push_back(blocks_and({0, blocks - 1}, {0, kMaxUnrolled - 1}));
+    return least + one_of(more);
+  }
   std::string chain = count.bounded() ? literal("") : repeat(once, {});
   for (int64_t index = count.copies() - 1; index >= 0; --index) {
     chain = ebnf.rule(fmt::format("{}{} {}", index < count.min ? "" : R"("" | )", once, chain));
