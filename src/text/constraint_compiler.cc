@@ -82,15 +82,17 @@ struct ConstraintCompiler::State {
       fail("Tool calls cannot be constrained, as the model has no token `{}`. Check --tool-call-parser.", marker_text);
     const auto make = [&] { return std::make_shared<grammar::GrammarCompiler>(vocabulary()->call_texts(*marker)); };
     using enum grammar::Enforcement;
-    for (grammar::Enforcement lenient = kBestEffort;; lenient = lenient == kBestEffort ? kWithoutPatterns : kNone) {
+    std::string reason;
+    for (const grammar::Enforcement lenient : {kBestEffort, kWithoutPatterns, kInOrder, kNone}) {
       try {
         const grammar::GrammarSource source = grammar::calls_source(rules, syntax, lenient);
         return call_compilers.at(static_cast<size_t>(syntax.calls)).get(make)->compile(source);
       } catch (const Error& error) {
-        if (lenient == kNone || rules.tool_choice != ToolChoice::kRequired)
-          fail("Cannot use the tools: {}.", error.what());
+        reason = error.what();
       }
+      if (rules.tool_choice != ToolChoice::kRequired) break;
     }
+    fail("Cannot use the tools: {}.", reason);
   }
 
   Tokenizer tokenizer;

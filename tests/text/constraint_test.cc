@@ -275,6 +275,19 @@ TEST_F(Constraints, LetAForcedToolThatIsNotStrictChooseItsOrder) {
   EXPECT_TRUE(allows("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"d\": 1, \"c\": 2, \"b\": 3}}\n</tool_call>"));
 }
 
+TEST_F(Constraints, KeepTheSchemasOfTooManyToolsForFreeOrder) {
+  rules.tool_choice = ToolChoice::kRequired;
+  std::vector<Tool> tools;
+  for (int i = 0; i < 150; ++i) {
+    tools.push_back({fmt::format("f{}", i), {}, counted});
+    for (const char* key : {"a", "b", "c", "d", "e", "f", "g"})
+      tools.back().parameters["properties"][key] = {{"const", 1}};
+  }
+  use_tools(tools);
+  EXPECT_TRUE(allows(block(invoke("f7", "§<n>7§</n>"))));
+  EXPECT_FALSE(allows(block(invoke("f7", "§<n>10§</n>"))));
+}
+
 TEST_F(Constraints, PassOverSlowPatternsUnlessAToolIsStrict) {
   rules.tool_choice = ToolChoice::kRequired;
   for (const char* end : {"[a-z]{1,100}x$", "[a-z]{1,200}x$"}) {

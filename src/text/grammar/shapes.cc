@@ -104,7 +104,7 @@ class ShapeReader {
     while (shapes.size() < found_.size()) {
       Shape shape;
       for (const Branch& branch : finder_.expand(*found_[shapes.size()])) read_forms(branch, shape);
-      if (enforcement_ != Enforcement::kExact) free_order(shape);
+      if (enforcement_ > Enforcement::kExact && enforcement_ < Enforcement::kInOrder) free_order(shape);
       shapes.push_back(std::move(shape));
     }
     return shapes;
@@ -216,7 +216,7 @@ class ShapeReader {
 
   Pattern read_string(const Branch& branch) const {
     const Count length = read_count(branch, "minLength", "maxLength");
-    if (enforcement_ == Enforcement::kWithoutPatterns) return {.repeats = length};
+    if (enforcement_ >= Enforcement::kWithoutPatterns) return {.repeats = length};
     const std::vector<const Json*> sources = values_of(branch, "pattern", &Json::is_string);
     if (sources.size() > 1) cannot_enforce(enforcement_, "pattern", "more than once for a string");
     std::vector<Pattern> readings(1);

@@ -17,8 +17,8 @@ namespace dunlin::grammar {
 constexpr size_t kMaxSchemaBytes = 1 << 20;
 
 // What becomes of a keyword that no grammar can follow: an Error that names it, or nothing. The later ones are for a
-// grammar that turns out too large or too slow, and give up more.
-enum class Enforcement : uint8_t { kExact, kBestEffort, kWithoutPatterns, kNone };
+// grammar that turns out too large or too slow, and each gives up more.
+enum class Enforcement : uint8_t { kExact, kBestEffort, kWithoutPatterns, kInOrder, kNone };
 
 void cannot_enforce(Enforcement enforcement, std::string_view keyword, std::string_view detail = "");
 

@@ -134,7 +134,8 @@ class CallWriter {
   std::string arguments(const Tool& tool) {
     const Json& schema = tool.parameters.is_null() ? kEmptyObject : tool.parameters;
     if (tool.strict.value_or(false)) return write_arguments(ebnf_, schema, markup_, Enforcement::kExact);
-    for (const Enforcement enforcement : {Enforcement::kBestEffort, Enforcement::kWithoutPatterns}) {
+    for (const Enforcement enforcement :
+         {Enforcement::kBestEffort, Enforcement::kWithoutPatterns, Enforcement::kInOrder}) {
       if (enforcement >= lenient_ && has_grammar(schema, markup_, enforcement)) {
         return write_arguments(ebnf_, schema, markup_, enforcement);
       }
