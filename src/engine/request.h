@@ -17,7 +17,7 @@ using RequestId = uint64_t;
 struct Request {
   std::vector<TokenId> prompt;
   SamplingParams sampling;
-  int max_tokens = 1;  // 0 only scores the prompt
+  int max_tokens = 1;                           // 0 only scores the prompt
   std::shared_ptr<TokenConstraint> constraint;  // of this request alone, or null
 };
 

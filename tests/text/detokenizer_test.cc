@@ -94,7 +94,7 @@ TEST(Detokenizer, JoinedPiecesEqualTheWholeDecode) {
     }
     joined += detokenizer.finish();
     ASSERT_EQ(std::pair(joined, detokenizer.stopped_by()),
-              cut_at_stop(tokenizer.decode(ids, options.skip_special_tokens), unchecked, options))
+              cut_at_stop(tokenizer.decode(ids, *options.skip_special_tokens), unchecked, options))
         << "round " << round;
     stopped += detokenizer.stopped_by().has_value();
   }
