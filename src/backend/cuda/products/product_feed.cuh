@@ -5,6 +5,8 @@
 
 // The warps that fill a product's pipeline: one brings weights, which need no earlier kernel, and the others tokens.
 // An item takes a stage for each tile of columns, and then a closing one, with its row factors and its visits.
+// The products of ints here are offsets within one tile, or count planes, and wider ones would cost registers.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
 namespace dunlin::cuda {
 
 // What the multiplying warps need to know of an item. It comes with the first stage and with the closing one.
@@ -178,3 +180,4 @@ DUNLIN_DEVICE void feed_tokens(const ProductJob& job, int warp) {
 }
 
 }  // namespace dunlin::cuda
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

@@ -5,6 +5,8 @@
 
 // Weights are the tensor cores' left operand, which they take from registers, so each is decoded once for a whole tile
 // of tokens. Two warpgroups multiply; each has two panels of an item, and each warp one strip of both.
+// The products of ints here are offsets within one tile, or count planes, and wider ones would cost registers.
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result)
 namespace dunlin::cuda {
 namespace {
 
@@ -241,3 +243,4 @@ void launch_product(Stream& stream, ProductKernel kernel, int blocks, const Prod
 }
 
 }  // namespace dunlin::cuda
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
