@@ -216,7 +216,7 @@ void Api::check_key(const IncomingRequest& request) const {
 void Api::dispatch(IncomingRequest request, const std::shared_ptr<Responder>& client) {
   // The page needs neither a key nor the model: it asks for the one, and waits for the other.
   if (std::optional<HttpResponse> file = page_file(request.path)) {
-    if (request.method != "GET" && request.method != "HEAD") throw ApiError(405, request.path + " takes GET");
+    if (request.method != "GET") throw ApiError(405, request.path + " takes GET");
     return client->respond(std::move(*file));
   }
   const Route* route = find_route(request.path);

@@ -7,6 +7,7 @@
 
 #include "server/generation.h"
 #include "server/request_json.h"
+#include "text/utf8.h"
 
 namespace dunlin {
 namespace {
@@ -30,7 +31,7 @@ std::optional<size_t> bytes_of_characters(std::string_view text, size_t count) {
   size_t end = 0;
   for (; count > 0; --count) {
     if (end == text.size()) return std::nullopt;
-    for (++end; end < text.size() && (text[end] & 0xc0) == 0x80;) ++end;
+    next_char(text, end);
   }
   return end;
 }

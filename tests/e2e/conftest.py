@@ -8,7 +8,15 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from harness import SHARED, SMALL_MODEL, serve
+from scripted import scripted
 from text_driver import text_driver
+
+
+def made_by(shared_script, folder):
+    if not SHARED.is_dir():
+        pytest.skip("needs ../shared")
+    subprocess.run([sys.executable, SHARED / shared_script, folder], check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -25,11 +33,7 @@ def small_model():
 @pytest.fixture(scope="session")
 def m3_tokenizer(tmp_path_factory):
     """A folder with the published tokenizer files and chat template of MiniMax-M3."""
-    if not SHARED.is_dir():
-        pytest.skip("needs ../shared")
-    folder = tmp_path_factory.mktemp("m3_tokenizer")
-    subprocess.run([sys.executable, SHARED / "data/chat/build_tokenizer.py", folder], check=True)
-    return folder
+    return made_by("data/chat/build_tokenizer.py", tmp_path_factory.mktemp("m3_tokenizer"))
 
 
 @pytest.fixture(scope="session")
@@ -43,11 +47,7 @@ def m31_tokenizer(m3_tokenizer, tmp_path_factory):
 @pytest.fixture(scope="session")
 def rehearsed_folder(tmp_path_factory):
     """Its `target` is a miniature M3 that recites the dialogues of its expected.json."""
-    if not SHARED.is_dir():
-        pytest.skip("needs ../shared")
-    folder = tmp_path_factory.mktemp("rehearsed")
-    subprocess.run([sys.executable, SHARED / "tools/make_rehearsed.py", folder], check=True)
-    return folder
+    return made_by("tools/make_rehearsed.py", tmp_path_factory.mktemp("rehearsed"))
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +57,20 @@ def rehearsed(rehearsed_folder):
         dialogues = json.loads((rehearsed_folder / "expected.json").read_text())["dialogues"]
         server.dialogues = {dialogue["name"]: dialogue for dialogue in dialogues}
         yield server
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Scripted, with the byte tokenizer. Some modules have their own."""
+    with scripted() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def m3(m3_tokenizer):
+    """Scripted, with M3's tokenizer and template."""
+    with scripted(folder=m3_tokenizer) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISIBLE_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES") or "0"}
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs ../shared")
 needs_real_module = pytest.mark.skipif(not REAL_MODULE, reason="needs TEST_CUDA_MODULE, which ./run test sets")
 

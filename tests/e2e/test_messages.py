@@ -8,6 +8,7 @@ import threading
 import anthropic
 import jsonschema
 import pytest
+from harness import both_ways
 from scripted import NS, scripted, tool_block
 
 USER = [{"role": "user", "content": "Go on."}]
@@ -81,21 +82,6 @@ def raw_events(server, **fields):
             event = json.loads(next(lines).removeprefix("data: "))
             assert name == f"event: {event['type']}"
             yield event
-
-
-@pytest.fixture(scope="module")
-def server():
-    with scripted() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def m3(m3_tokenizer):
-    with scripted(folder=m3_tokenizer) as running:
-        yield running
-
-
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 def translated(request):

@@ -83,12 +83,6 @@ def driver():
         yield driver
 
 
-@pytest.fixture(scope="module")
-def server():
-    with scripted() as server:
-        yield server
-
-
 @pytest.fixture
 def page(driver, server):
     server.pause = 0

@@ -4,7 +4,7 @@ import json
 
 import openai
 import pytest
-from harness import dunlin, serve
+from harness import both_ways, dunlin, serve
 from scripted import NS, scripted, tool_block
 from test_tokenizer import qwen_form
 
@@ -53,15 +53,6 @@ def summary(choice):
 def deltas_of(server, **fields):
     chunks = client_of(server).chat.completions.create(model="", messages=USER, stream=True, extra_body=fields)
     return [chunk.choices[0].delta for chunk in chunks]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with scripted() as running:
-        yield running
-
-
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
 @both_ways

@@ -8,6 +8,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from harness import both_ways
 from openai.types.responses import Response, ResponseStreamEvent
 from scripted import NS, scripted, tool_block
 from test_replies import qwen_like
@@ -20,20 +21,6 @@ WAIT = {"type": "function", "name": "wait", "parameters": SECONDS}
 PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
 CLOCK = {"type": "namespace", "name": "clock", "description": "Keeps time.", "tools": [WAIT, PATCH]}
 TOOLS = [WAIT, PATCH, CLOCK, {"type": "web_search"}]
-
-both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-@pytest.fixture(scope="module")
-def server():
-    with scripted() as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def m3(m3_tokenizer):
-    with scripted(folder=m3_tokenizer) as running:
-        yield running
 
 
 def responses_of(server):
